@@ -103,8 +103,8 @@ class Group:
         """How each of this process's ranks reaches each other rank, and why.
 
         Returns:
-          Named tuples (rank, peer, transport, reason). The transport is "local", "peer", "ipc"
-          or "xla".
+          Named tuples (rank, peer, transport, reason). The transport is "local", "peer", "ipc",
+          "nvshmem" or "xla".
         """
         return self._links()
 

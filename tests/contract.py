@@ -57,14 +57,14 @@ def assert_close(actual, expected):
         np.testing.assert_allclose(a, e, rtol=0, atol=2e-5 * scale, equal_nan=False)
 
 
-def assert_sum(actual, exact, magnitude, *, terms, dtype, name=""):
-    """Allows float32 accumulation, one rounding of partial sums to `dtype`, and a final one.
+def assert_sum(actual, exact, magnitude, *, terms, dtype, name="", roundings=2):
+    """Allows float32 accumulation, and roundings to `dtype`: of ranks' sums, nodes' and the last.
 
     `magnitude` is the same sum over absolute values. Where it is zero, so must the result be.
     """
     assert (actual.shape, actual.dtype) == (exact.shape, dtype), name
     info = jnp.finfo(dtype)
-    bound = (1.01 * float(info.eps) + (terms + 1) * 2.0**-24) * magnitude
+    bound = (1.01 * roundings / 2 * float(info.eps) + (terms + 1) * 2.0**-24) * magnitude
     bound += (magnitude > 0) * terms * float(info.smallest_subnormal)
     wrong = ~(np.abs(oracle.widen(actual) - exact) <= bound)
     assert not wrong.any(), (
@@ -73,10 +73,12 @@ def assert_sum(actual, exact, magnitude, *, terms, dtype, name=""):
     )
 
 
-def assert_combined(actual, routes, rows, weights=None, name="combine"):
+def assert_combined(actual, routes, rows, weights=None, name="combine", roundings=2):
     magnitude = routes.combine(np.abs(rows), None if weights is None else np.abs(weights))
     exact, terms = routes.combine(rows, weights), routes.kept.shape[2]
-    assert_sum(actual, exact, magnitude, terms=terms, dtype=rows.dtype, name=name)
+    assert_sum(
+        actual, exact, magnitude, terms=terms, dtype=rows.dtype, name=name, roundings=roundings
+    )
 
 
 def assert_plan(plan, routes):
@@ -133,18 +135,18 @@ class Exchange:
     def check(self, rig, group, *, full=True):
         """Compares a run with the oracle; `full` adds slots, the precise sum and gradients."""
         out = self.run(rig, group, full=full)
-        self.verify(out)
+        self.verify(out, roundings=2 + rig.between_nodes)
         return out
 
-    def verify(self, out):
+    def verify(self, out, roundings=2):
         routes, results, weights = self.routes, self.results, self.weights
         assert_plan(out["plan"], routes)
         assert_same(self._specified(out["rows"]), routes.dispatch(self.x), "rows")
-        assert_combined(out["y"], routes, results, weights)
+        assert_combined(out["y"], routes, results, weights, roundings=roundings)
         if "dx" not in out:
             return
         assert_same(self._specified(out["slots"]), routes.dispatch_slots(weights), "slots")
-        assert_combined(out["dx"], routes, results, name="dx")
+        assert_combined(out["dx"], routes, results, name="dx", roundings=roundings)
         drows, dweights = routes.combine_vjp(results, weights, self.dy)
         found = self._specified(out["dresults"])
         assert_sum(found, drows, np.abs(drows), terms=1, dtype=results.dtype, name="drows")

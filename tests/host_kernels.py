@@ -12,7 +12,7 @@ from unittest import mock
 import jaxlib
 
 from jax_ep import _native
-from jax_ep._runtime import opening
+from jax_ep._runtime import nvshmem, opening, peer
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -47,10 +47,12 @@ def load():
 
 
 @contextlib.contextmanager
-def in_place_of_cuda():
-    """Groups made in here take CPU devices for GPUs."""
+def in_place_of_cuda(nodes=None):
+    """Groups made in here take CPU devices for GPUs, and a simulated network for NVSHMEM."""
     with (
-        mock.patch.multiple(_native, load=load, PLATFORM="cpu"),
+        mock.patch.multiple(_native, load=load, load_nvshmem=load, PLATFORM="cpu"),
+        mock.patch.object(nvshmem, "connect", peer.connect),
+        mock.patch.dict(os.environ, {"JAX_EP_NODES": nodes} if nodes else {}),
         mock.patch.object(opening, "_has_gpus", lambda topology: True),
     ):
         yield

@@ -45,6 +45,15 @@ class Rig:
         except RuntimeError:
             return []
 
+    @property
+    def between_nodes(self):
+        with self.creating():
+            return self.on_mesh and self.backend == "cuda" and bool(os.environ.get("JAX_EP_NODES"))
+
+    def heap_bytes(self, wanted):
+        """Between nodes, a tiny heap must hold mirrors too."""
+        return 256 * 1024 if wanted == 64 * 1024 and self.between_nodes else wanted
+
     def ranks(self, preferred=4):
         """The rank count nearest to `preferred` that this rig can run."""
         if not self.on_mesh:
@@ -68,6 +77,7 @@ class Rig:
             return jax_ep.Group.local(ranks, AXIS, backend=self.backend, **options)
 
     def new_group_on(self, mesh, axis, **options):
+        options["heap_bytes"] = self.heap_bytes(options.get("heap_bytes"))
         with self.creating():
             return jax_ep.Group(mesh, axis, backend=self.backend, **options)
 
@@ -174,6 +184,17 @@ REGISTRY = [
     # The cuda backend's own code on host threads.
     Rig("host_local", "cuda", False, "cpu", host_kernels.in_place_of_cuda),
     Rig("host_mesh", "cuda", True, "cpu", host_kernels.in_place_of_cuda, by_default=False),
+    # Uneven nodes, with interleaved ranks.
+    Rig(
+        "host_nodes",
+        "cuda",
+        True,
+        "cpu",
+        functools.partial(
+            host_kernels.in_place_of_cuda, ",".join("babbacbc"[: jax.device_count("cpu")])
+        ),
+        by_default=False,
+    ),
 ]
 
 

@@ -183,12 +183,16 @@ def test_peer_access_is_checked_across_a_machines_processes(monkeypatch):
     assert [f.text for f in hardware.peers(meeting(*others))] == ["GPU 1 to 2: no access"]
 
 
-def test_rdma_matters_only_between_machines(monkeypatch, tmp_path):
+def test_rdma_and_nvshmem_matter_only_between_machines(monkeypatch, tmp_path):
     hardware, _ = gpus(monkeypatch, 1)
     monkeypatch.setattr(nodes, "_ROOT", tmp_path)
-    assert not faults([*hardware.peers(meeting()), *hardware.rdma()])
+    monkeypatch.setattr(_native, "load_nvshmem", unavailable)
+    assert not faults([*hardware.peers(meeting()), *hardware.rdma(), *hardware.nvshmem()])
     list(hardware.peers(meeting({"machine": "another", "gpus": []})))
     assert [f.status for f in hardware.rdma()] == ["warning"]
+    assert list(hardware.nvshmem()) == [
+        Finding("nvshmem", "warning", "it was not built", "build it")
+    ]
 
 
 def test_a_bad_override_is_a_problem(monkeypatch):

@@ -368,6 +368,24 @@ def test_gpu_environments():
     assert shared[0]["XLA_FLAGS"].startswith("--mine --xla_gpu_allow_ragged_all_to_all")
 
 
+def test_pretend_nodes_on_a_shared_gpu():
+    def added(devices, environ, mps):
+        last = _devices.environments(devices, 3, environ, mps=mps)[-1]
+        return {k: v for k, v in last.items() if k.startswith(("NVSHMEM_", "CUDA_MPS_"))}
+
+    nodes, share = {"JAX_EP_NODES": "1,2"}, "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"
+    nvshmem = {
+        "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
+        "NVSHMEM_REMOTE_TRANSPORT": "none",
+        "NVSHMEM_DISABLE_NCCL": "1",
+    }
+    assert added("shared-gpu", {}, True) == added("gpu", nodes, False) == {}
+    assert added("shared-gpu", nodes, False) == nvshmem
+    assert added("shared-gpu", nodes, True) == {**nvshmem, share: "33"}
+    mine = {"NVSHMEM_REMOTE_TRANSPORT": "ibrc", share: "10"}
+    assert added("shared-gpu", {**nodes, **mine}, True) == {**nvshmem, **mine}
+
+
 @pytest.fixture
 def mps_log(tmp_path, monkeypatch):
     """Puts a stand-in for the MPS control program on PATH. It logs what it is asked."""

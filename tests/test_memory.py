@@ -39,7 +39,9 @@ class MemoryTest(parameterized.TestCase):
         if self.rig.backend != "cuda":
             return 0
         with self.rig.creating():
-            return _native.load().allocated_bytes()
+            return (
+                _native.load_nvshmem if self.rig.between_nodes else _native.load
+            )().allocated_bytes()
 
     @parameterized.parameters(
         {"tokens": 0, "dtype": contract.F32},
@@ -68,6 +70,7 @@ class MemoryTest(parameterized.TestCase):
 
     @parameterized.parameters((None,), (64 * 1024,), (3 * MIB + 1,))
     def test_the_estimate_matches_the_heaps(self, heap_bytes):
+        heap_bytes = self.rig.heap_bytes(heap_bytes)
         ranks = self.rig.ranks(2)
         sizes = {"tokens": 1, "hidden": 1, "num_experts": 1, "slots": 1, "dtype": np.float32}
         estimate = jax_ep.estimate_memory(

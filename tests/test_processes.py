@@ -3,6 +3,7 @@
 `JAX_EP_TEST_PROCESSES` sets their number, 3 by default.
 """
 
+import importlib.util
 import os
 import pathlib
 import re
@@ -60,8 +61,12 @@ def test_faults_that_a_job_survives():
     assert "Traceback" not in done.stderr
 
 
-def test_each_survivor_names_a_killed_rank():
-    done = launch("tests.jobs.scenarios", "killed")
+@pytest.mark.parametrize("remote", [False, True])
+def test_each_survivor_names_a_killed_rank(remote):
+    if remote and GPUS and not importlib.util.find_spec("_jax_ep_nvshmem"):
+        pytest.skip("jax-ep was built without NVSHMEM")
+    nodes = ",".join(str(int(remote and rank == 1)) for rank in range(PROCESSES))
+    done = launch("tests.jobs.scenarios", "killed", **({"JAX_EP_NODES": nodes} if remote else {}))
     assert passed(done, "killed") == [rank for rank in range(PROCESSES) if rank != 1]
     assert done.returncode != 0
 

@@ -14,10 +14,19 @@ import pytest
 
 from tests import host_kernels
 
-SEQUENCES = ["one_rank", "two_ranks", "three_ranks", "five_ranks", "one_device"]
+SEQUENCES = [
+    "one_rank",
+    "two_ranks",
+    "three_ranks",
+    "five_ranks",
+    "one_device",
+    "nodes_2_2",
+    "nodes_3_1_2",
+]
 FAULTS = [
     "rank_never_calls",
     "rank_stops",
+    "remote_rank_stops",
     "ranks_disagree",
     "damaged_plan",
     "busy_channel",
@@ -37,7 +46,7 @@ MUTANTS = {
         "store_relaxed(&(box->*flag)",
         RACE,
     ),
-    "relaxed_wait": ("channel.h", "load_acquire(word)", "load_relaxed(word)", RACE),
+    "relaxed_wait": ("watch.h", "load_acquire(flag)", "load_relaxed(flag)", RACE),
     "no_wait_for_served": (
         "exchange.h",
         "if (!channel.wait(&Mailbox::served, step)) return;",
@@ -56,10 +65,11 @@ MUTANTS = {
         "channel.signal(&Mailbox::served, step);",
         RACE_OR_DAMAGE,
     ),
+    "signal_ahead_of_puts": ("parcel.h", "Wire::complete();", "", RACE_OR_DAMAGE),
     "plain_comparison": (
-        "channel.h",
-        "int32_t(load_acquire(word) - epoch) < 0",
-        "load_acquire(word) < epoch",
+        "watch.h",
+        "int32_t(load_acquire(flag) - epoch) < 0",
+        "load_acquire(flag) < epoch",
         RACE_OR_DAMAGE,
     ),
 }
@@ -98,9 +108,9 @@ def test_protocol(scenario):
 @pytest.mark.skipif(os.environ.get("JAX_EP_TEST_MUTANTS") != "1", reason="JAX_EP_TEST_MUTANTS=1")
 class TestMutants:
     @staticmethod
-    def build_and_run(root):
+    def build_and_run(root, scenario="three_ranks"):
         with mock.patch.object(host_kernels, "ROOT", root):
-            return run(host_kernels.build.__wrapped__(*BUILD), "three_ranks")
+            return run(host_kernels.build.__wrapped__(*BUILD), scenario)
 
     @pytest.fixture(scope="class")
     @classmethod
@@ -121,7 +131,7 @@ class TestMutants:
         assert source.count(old) == 1, f"{name} has changed: bring the mutation up to date"
         path.write_text(source.replace(old, new))
         try:
-            done = self.build_and_run(copy)
+            done = self.build_and_run(copy, "nodes_2_2" if name == "parcel.h" else "three_ranks")
         finally:
             path.write_text(source)
         print(done.stderr)

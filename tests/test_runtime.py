@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import gc
+import re
 import warnings
 from unittest import mock
 
@@ -14,7 +15,7 @@ from jax.sharding import Mesh
 
 import jax_ep
 from jax_ep import _native
-from jax_ep._runtime import nodes, opening
+from jax_ep._runtime import nodes, nvshmem, opening
 from tests import contract, host_kernels, oracle, rigs
 from tests.contract import CALL_ERRORS
 
@@ -101,21 +102,36 @@ def test_auto_warns_once_and_cuda_raises(native, ranks, load, why):
             jax_ep.Group.local(ranks, "ep", backend="cuda")
 
 
-@pytest.mark.parametrize("pretend", [False, True])
-def test_ranks_on_different_nodes_get_the_xla_backend(native, monkeypatch, pretend):
-    devices = jax.devices("cpu")
-    mesh = Mesh(np.array(devices[:4]).reshape(2, 2), ("dp", "ep"))
-    if pretend:
-        monkeypatch.setenv("JAX_EP_NODES", ",".join(str(i // 2) for i in range(len(devices))))
-    else:
-        monkeypatch.setattr(nodes, "machine", mock.Mock(side_effect=list("aabb" + "abab")))
-    monkeypatch.setattr(opening, "_warned", set())
-    with jax_ep.Group(mesh, "ep", **SMALL) as inside:
-        assert [link[:3] for link in inside.describe()] == 2 * [(0, 1, "peer"), (1, 0, "peer")]
-    with pytest.warns(RuntimeWarning, match="different nodes"):
-        across = jax_ep.Group(mesh, "dp", **SMALL)
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "why"),
+    [
+        (nodes, "why_no_rdma", lambda: "there is only Ethernet", "different machines.*Ethernet"),
+        (None, "has_rdma", lambda ordinal: False, "has no GPUDirect RDMA"),
+        (_native, "load_nvshmem", mock.Mock(side_effect=RuntimeError("no NVSHMEM")), "no NVSHMEM"),
+    ],
+)
+def test_machines_that_the_kernels_cannot_join_get_the_xla_backend(
+    native, owner, name, stand_in, why
+):
+    mesh = Mesh(np.array(jax.devices("cpu")[:4]).reshape(2, 2), ("dp", "ep"))
+    with (
+        mock.patch.object(nodes, "machine", side_effect=list("aabb" + "abab")),
+        mock.patch.object(nodes, "why_no_rdma", return_value=""),
+        mock.patch.object(owner or native, name, stand_in),
+    ):
+        with jax_ep.Group(mesh, "ep", **SMALL) as inside:
+            assert {link.transport for link in inside.describe()} == {"peer"}
+        with pytest.warns(RuntimeWarning, match=why):
+            across = jax_ep.Group(mesh, "dp", **SMALL)
     assert across.backend == "xla"
-    assert ["different nodes" in link.reason for link in across.describe()] == [True] * 4
+    assert [bool(re.search(why, link.reason)) for link in across.describe()] == [True] * 4
+
+
+def test_uneven_machines_need_a_recent_nvshmem():
+    nvshmem.check_machines([8, 8], (3, 4, 5))
+    nvshmem.check_machines([3, 8], (3, 9, 1))
+    with pytest.raises(_native.KernelsUnavailable, match=r"3 \+ 8 .* 3\.8\.0 .* 3\.9\.1"):
+        nvshmem.check_machines([3, 8], (3, 8, 0))
 
 
 def test_a_forgotten_group_is_freed_when_the_next_is_made(native):

@@ -189,8 +189,8 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
 
 template <auto kRun>
 void add(std::map<std::string, Target>& targets, const std::string& op) {
-  targets["jax_ep_" + op] = {prepare<false>, execute<kRun, false>};
-  targets["jax_ep_" + op + "_gated"] = {prepare<true>, execute<kRun, true>};
+  targets[kTargetPrefix + op] = {prepare<false>, execute<kRun, false>};
+  targets[kTargetPrefix + op + "_gated"] = {prepare<true>, execute<kRun, true>};
 }
 
 }  // namespace

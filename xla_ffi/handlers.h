@@ -10,6 +10,13 @@ namespace jax_ep {
 // Raised with every change to the operands, the attributes or the Python module.
 constexpr int kInterfaceVersion = 1;
 
+// A process may load both builds.
+#ifdef JAX_EP_NVSHMEM
+constexpr char kTargetPrefix[] = "jax_ep_nvshmem_";
+#else
+constexpr char kTargetPrefix[] = "jax_ep_";
+#endif
+
 struct Target {
   // Raises a group's fault at the start of each run, even when the launches are replayed from a
   // command buffer and `execute` is skipped.

@@ -8,6 +8,7 @@
 
 #include "csrc/kernels/calls.h"
 #include "csrc/platform/device.h"
+#include "csrc/platform/nvshmem.h"
 #include "xla_ffi/handlers.h"
 #include "xla_ffi/registry.h"
 
@@ -31,29 +32,44 @@ auto on_device(int ordinal, F f) {
   });
 }
 
-// A wait for a device's queued work that Python can give up on.
-class Drain {
+// Work on a device that Python can give up waiting for.
+class Task {
  public:
-  explicit Drain(int ordinal) {
-    std::packaged_task task([ordinal] {
+  Task(int ordinal, std::function<uintptr_t()> work) {
+    std::packaged_task task([=] {
       device::use(ordinal);
-      device::synchronize();
+      return work();
     });
     done_ = task.get_future();
     std::thread(std::move(task)).detach();
   }
 
-  bool wait(double seconds) const {
+  // The result, if it comes in time.
+  std::optional<uintptr_t> wait(double seconds) const {
     const py::gil_scoped_release released;
-    if (done_.wait_for(std::chrono::duration<double>(seconds)) != std::future_status::ready)
-      return false;
-    done_.get();
-    return true;
+    const auto status = done_.wait_for(std::chrono::duration<double>(seconds));
+    return status == std::future_status::ready ? std::optional(done_.get()) : std::nullopt;
   }
 
  private:
-  std::shared_future<void> done_;
+  std::shared_future<uintptr_t> done_;
 };
+
+#ifdef JAX_EP_NVSHMEM
+void add_nvshmem(py::module_& m) {
+  m.attr("NVSHMEM_VERSION") = nvshmem::kVersion;
+  m.def("unique_id", [](int ordinal) { return py::bytes(on_device(ordinal, nvshmem::unique_id)); });
+  m.def("initialize", [](int ordinal, const std::string& id, int pe, int pes) {
+    return Task(ordinal, [=] { return nvshmem::initialize(id, pe, pes), 0; });
+  });
+  m.def("finalize",
+        [](int ordinal) { return Task(ordinal, [] { return nvshmem::finalize(), 0; }); });
+  m.def("allocate", [](int ordinal, int64_t bytes) {
+    return Task(ordinal, [=] { return nvshmem::allocate(bytes); });
+  });
+  m.def("peer_address", nvshmem::peer_address);
+}
+#endif
 
 py::dict handlers() {
   const auto capsule = [](XLA_FFI_Handler* f) { return py::capsule(reinterpret_cast<void*>(f)); };
@@ -75,6 +91,7 @@ void call_aside(Endpoint& self) {
 PYBIND11_MODULE(JAX_EP_MODULE, m) {
   m.attr("INTERFACE_VERSION") = kInterfaceVersion;
   m.attr("PLATFORM") = device::kPlatform;
+  m.attr("TARGET_PREFIX") = kTargetPrefix;
   m.attr("MAX_RANKS") = kMaxRanks;
   m.def("handlers", handlers);
   m.def("register_slice", register_slice);
@@ -86,20 +103,30 @@ PYBIND11_MODULE(JAX_EP_MODULE, m) {
     const device::Info info = on_device(ordinal, device::prepare);
     return py::make_tuple(info.uuid, info.sms);
   });
+  m.def("has_rdma", [](int ordinal) { return on_device(ordinal, device::prepare).rdma; });
   m.def("why_unreachable", [](int ordinal, const std::string& uuid) {
     return on_device(ordinal, [&] { return device::why_unreachable(uuid); });
   });
 
-  py::class_<Drain>(m, "Drain", py::module_local()).def(py::init<int>()).def("wait", &Drain::wait);
+  py::class_<Task>(m, "Task", py::module_local()).def("wait", &Task::wait);
+  m.def("drain",
+        [](int ordinal) { return Task(ordinal, [] { return device::synchronize(), 0; }); });
+#ifdef JAX_EP_NVSHMEM
+  add_nvshmem(m);
+#endif
 
   py::class_<GroupConfig>(m, "GroupConfig", py::module_local())
-      .def(py::init<int, int, int64_t, double, uint32_t>())
+      .def(py::init<int, int, int64_t, double, uint32_t, std::vector<int>>())
+      .def_readonly("heap_bytes", &GroupConfig::heap_bytes)
       .def("max_slots", [](const GroupConfig& self) { return max_slots(self.layout()); });
 
   py::class_<Endpoint, std::shared_ptr<Endpoint>>(m, "Endpoint", py::module_local())
-      .def(py::init([](const GroupConfig& config, int ordinal, int first_rank, int local_ranks) {
-        return aside(
-            [&] { return std::make_shared<Endpoint>(config, ordinal, first_rank, local_ranks); });
+      .def(py::init([](const GroupConfig& config, int ordinal, int first_rank, int local_ranks,
+                       uintptr_t memory) {
+        return aside([&] {
+          return std::make_shared<Endpoint>(config, ordinal, first_rank, local_ranks,
+                                            reinterpret_cast<char*>(memory));
+        });
       }))
       .def_property_readonly("ordinal", &Endpoint::ordinal)
       .def("handle",
@@ -109,6 +136,12 @@ PYBIND11_MODULE(JAX_EP_MODULE, m) {
       .def("add_handle",
            [](Endpoint& self, int rank, const std::string& handle) {
              aside([&] { self.add_peer(rank, handle); });
+           })
+      .def("add_address", &Endpoint::add_address)
+      .def("sent_bytes",
+           [](const Endpoint& self) {
+             const SentBytes sent = aside([&] { return self.sent_bytes(); });
+             return py::make_tuple(sent.payload, sent.other);
            })
       .def("fault", &Endpoint::fault)
       .def("connect", call_aside<&Endpoint::connect>)

@@ -17,6 +17,7 @@ struct Backward {
   BackwardCall call;
   Tiling tiling;
   int tokens, replies;  // offsets in a stage
+  int node_bytes;       // each node replies into a region of its own, which goes back in one put
   int pieces;           // replies per slot
 
   using Shared = Requests;
@@ -26,6 +27,23 @@ struct Backward {
   }
   EP_DEVICE const uint32_t* fingerprint(int local) const {
     return traffic.fingerprint(routes, local);
+  }
+
+  EP_DEVICE int replies_of(const Channel& channel, int server) const {
+    return replies + channel.node_of(server) * node_bytes;
+  }
+
+  EP_DEVICE int posted_bytes() const { return replies; }
+
+  EP_DEVICE void pack(const Channel& channel, Shared& requests, int step, Parcel& parcel) const {
+    traffic.pack(channel, step, call.with_rows, parcel);
+    traffic.pack_tokens(channel, requests, step, tiling, tokens, parcel);
+  }
+
+  EP_DEVICE void add_replies(const Channel&, Shared&, int, int) const {}
+
+  EP_DEVICE void pack_replies(const Channel& channel, int, Parcel& parcel) const {
+    if (call.with_dots) parcel.add(replies_of(channel, channel.rank()), node_bytes);
   }
 
   EP_DEVICE bool post(const Channel& channel, Shared& requests, int step) const {
@@ -76,7 +94,9 @@ struct Backward {
         if (!call.with_dots) return;
         dot = warp_sum(dot);
         if (lane_of(channel.team) != 0) return;
-        store_staged(as<float>(stage, replies) + ((job.slot + n) * pieces + piece.index), dot);
+        store_staged(as<float>(stage, replies_of(channel, channel.rank())) +
+                         ((job.slot + n) * pieces + piece.index),
+                     dot);
       });
     };
     for_each_piece<kDepth, kWarpThreads>(channel.team, jobs, columns.size / sizeof(Unit), work);
@@ -91,12 +111,13 @@ struct Backward {
     if (!call.with_dots) return;
     const Chunk chunk = traffic.chunk(channel, step);
     const int64_t first = traffic.first_slot(channel, chunk);
-    const float* staged = as<float>(channel.stage(channel.rank(), step), replies);
+    const char* stage = channel.stage(channel.rank(), step);
     const int filled = pieces_of(tiling.columns(chunk.tile).size, tiling.row, call.dtype);
     for (int i = channel.team.thread(); i < chunk.tokens.size * traffic.shape.slots;
          i += kTeamThreads) {
       float sum = chunk.tile > 0 ? call.dots[first + i] : 0;
-      const int count = routes.ranks[first + i] >= 0 ? filled : 0;
+      const int server = routes.ranks[first + i], count = server >= 0 ? filled : 0;
+      const float* staged = as<float>(stage, replies_of(channel, most(server, 0)));
       for (int done = 0; done < count; done += 8) {
         float terms[8] = {};
         const Piece<8> batch{0, done, count};
@@ -121,20 +142,23 @@ void backward(const Comm& comm, const Shape& shape, const Routes& routes, const 
   const int row_bytes = call.hidden * bytes_of(call.dtype);
   const auto token_bytes = [&](int tiles) {
     const int tile = Tiling::of(row_bytes, tiles).tile;
-    return tile + int64_t{4} * shape.slots * pieces_of(tile, row_bytes, call.dtype);
+    return tile +
+           int64_t{4} * comm.layout.nodes * shape.slots * pieces_of(tile, row_bytes, call.dtype);
   };
   // No strips: one channel adds up all of a dot product.
   const Schedule schedule = Schedule::of(comm.layout, shape, {token_bytes, token_step_bytes(comm)});
   const Tiling tiling = Tiling::of(row_bytes, schedule.tiles());
   Regions regions(schedule, shape);
   const int tokens = regions.take(int64_t{schedule.chunk_tokens} * tiling.tile);
+  const int pieces = pieces_of(tiling.tile, row_bytes, call.dtype);
   const Backward op{{comm.layout, shape, schedule, regions.words()},
                     routes,
                     call,
                     tiling,
                     tokens,
                     regions.take(0),
-                    pieces_of(tiling.tile, row_bytes, call.dtype)};
+                    4 * schedule.chunk_tokens * shape.slots * pieces,
+                    pieces};
   const uint32_t options = (call.with_rows ? kWithRows : 0u) | (call.with_dots ? kWithDots : 0u);
   launch_exchange(comm, signature_of(Op::kBackward, shape, call.hidden, call.dtype, options), op,
                   stream);

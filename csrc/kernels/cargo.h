@@ -19,6 +19,7 @@ struct Cargo {
   Part parts[kMaxArrays];
   int count;
   Cast cast;
+  int end;  // of the last array in a stage
 
   // Cuts the call into steps, and lays the arrays out in a stage, with `reserved` bytes of counts.
   Cargo(const Comm& comm, const Shape& shape, const DispatchCall& call, int reserved, bool strips,
@@ -52,6 +53,7 @@ struct Cargo {
     for (int p = 0; p < count; ++p) {
       parts[p].offset = regions.take(schedule.chunk_tokens * staged_bytes(parts[p]));
     }
+    end = regions.end();
   }
 
   static Signature signature(const Shape& shape, const DispatchCall& call, uint32_t options) {
@@ -89,6 +91,20 @@ struct Cargo {
         serve_slots(channel, traffic, requests, step, jobs, parts[p]);
       } else {
         serve_tokens(channel, traffic, requests, step, jobs, parts[p]);
+      }
+    }
+  }
+
+  EP_DEVICE void pack(const Channel& channel, const Traffic& traffic, const Requests& posted,
+                      int step, Parcel& parcel) const {
+    const Chunk chunk = traffic.chunk(channel, step);
+    EP_NO_UNROLL
+    for (int p = 0; p < count; ++p) {
+      const Part& part = parts[p];
+      if (!part.per_slot) {
+        traffic.pack_tokens(channel, posted, step, part.tiling, part.offset, parcel);
+      } else if (chunk.tile == 0) {
+        parcel.add(part.offset, chunk.tokens.size * traffic.shape.slots * part.tiling.row);
       }
     }
   }

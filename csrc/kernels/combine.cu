@@ -2,6 +2,7 @@
 // the sum into the owner's stage, at the place of the first of their slots. The owner adds those
 // up in slot order. When precise, each row is sent as it is, and the owner applies the weights.
 // Rows on the owner's own rank are never staged: it reads them as it adds.
+// On another node, the forwarder adds the sums of its ranks into the first, and sends only that.
 #include "csrc/kernels/formats.h"
 #include "csrc/kernels/requests.h"
 #include "csrc/protocol/exchange.h"
@@ -93,6 +94,81 @@ struct Combine {
 
   EP_DEVICE void after_serving(const Channel&, Shared&) const {}
 
+  EP_DEVICE int posted_bytes() const { return replies; }
+
+  EP_DEVICE void pack(const Channel& channel, Shared&, int step, Parcel& parcel) const {
+    traffic.pack(channel, step, servers_weigh(), parcel);
+  }
+
+  // Whether no earlier slot of its token, which has a row, is on the same node.
+  EP_DEVICE bool first_on_node(const Channel& channel, const char* stage, int slot) const {
+    const auto node = [&](int i) {
+      const int rank = load_staged(as<Request>(stage) + i).rank;
+      return rank < 0 ? -1 : channel.node_of(rank);
+    };
+    bool first = true;
+    for (int i = slot - slot % traffic.slots, own = node(slot); i < slot; ++i)
+      first &= node(i) != own;
+    return first;
+  }
+
+  // Whether a reply reaches the owner at its own place.
+  EP_DEVICE bool arrives(const Channel& channel, const char* stage, int slot) const {
+    return !channel.between_nodes() || call.precise ||
+           channel.is(load_staged(as<Request>(stage) + slot).rank, kNeighbour) ||
+           first_on_node(channel, stage, slot);
+  }
+
+  EP_DEVICE void add_replies(const Channel& channel, Shared& shared, int step, int owner) const {
+    if (call.precise) return;
+    const Chunk chunk = traffic.chunk(channel, step);
+    const int slots = traffic.shape.slots;
+    char* mirror = channel.stage(owner, step);
+    EP_NO_UNROLL
+    for (int i = channel.team.thread(); i < chunk.tokens.size * slots; i += kTeamThreads) {
+      const Request request = load_staged(as<Request>(mirror) + i);
+      shared.words[i] = request.leads && channel.is(request.rank, kNeighbour);
+    }
+    channel.team.sync();
+    with_format(call.dtype, tiling.row, [&]<class Format>(Format) {
+      using Unit = typename Format::Unit;
+      const auto sum = [&](int token, auto piece) {
+        const auto reply = [&](int slot) { return as<Unit>(mirror, replies + slot * tiling.tile); };
+        int first = 0, count = 0;
+        for (int slot = (token + 1) * slots - 1; slot >= token * slots; --slot) {
+          if (shared.words[slot]) first = slot, ++count;
+        }
+        if (count < 2) return;
+        Sums<Format> sums{piece};
+        for (int slot = first; slot < (token + 1) * slots; ++slot) {
+          if (shared.words[slot]) sums.template add<false>(1.0f, reply(slot));
+        }
+        piece.each(
+            [&](int i, int u) { store_staged(reply(first) + piece.first + u, sums.unit(i)); });
+      };
+      for_each_piece<kDepth, Sums<Format>::kThreads>(
+          channel.team, chunk.tokens.size, tiling.columns(chunk.tile).size / sizeof(Unit), sum);
+    });
+  }
+
+  EP_DEVICE void pack_replies(const Channel& channel, int step, Parcel& parcel) const {
+    const Chunk chunk = traffic.chunk(channel, step);
+    const int count = chunk.tokens.size * traffic.shape.slots;
+    EP_NO_UNROLL
+    for (int done = 0; done < count; done += kWarpThreads) {
+      const int slot = done + lane_of(channel.team);
+      const int rank = slot < count ? load_staged(as<Request>(parcel.stage) + slot).rank : -1;
+      const bool sent = rank >= 0 && channel.is(rank, kNeighbour) &&
+                        (call.precise || first_on_node(channel, parcel.stage, slot));
+      uint32_t lanes = warp_sum(uint32_t{sent} << lane_of(channel.team));
+      EP_NO_UNROLL
+      for (int i = done; lanes != 0; ++i, lanes >>= 1) {
+        if (lanes & 1)
+          parcel.add_payload(replies + i * tiling.tile, tiling.columns(chunk.tile).size);
+      }
+    }
+  }
+
   EP_DEVICE void collect(const Channel& channel, Shared& shared, int step) const {
     const Chunk chunk = traffic.chunk(channel, step);
     const char* stage = channel.stage(channel.rank(), step);
@@ -103,7 +179,7 @@ struct Combine {
       Request request = load_staged(as<Request>(stage) + i);
       const float weight = call.weighted ? call.weights[first + i] : 1.0f;
       const bool own = request.rank == channel.rank();
-      request.leads |= own;
+      request.leads = own || (request.leads && arrives(channel, stage, i));
       shared.requests[i] = request;
       shared.words[i] = bit_cast<uint32_t>(own || call.precise ? weight : 1.0f);
     }

@@ -5,7 +5,7 @@
 namespace jax_ep {
 namespace {
 
-struct Dispatch {
+struct Dispatch : OneWay {
   Traffic traffic;
   Cargo cargo;
   Routes routes;
@@ -35,7 +35,12 @@ struct Dispatch {
     });
   }
 
-  EP_DEVICE void collect(const Channel&, Shared&, int) const {}
+  EP_DEVICE int posted_bytes() const { return cargo.end; }
+
+  EP_DEVICE void pack(const Channel& channel, Shared& requests, int step, Parcel& parcel) const {
+    traffic.pack(channel, step, false, parcel);
+    cargo.pack(channel, traffic, requests, step, parcel);
+  }
 
   EP_DEVICE void spoil(Team team, int local) const {
     cargo.each_output([&](void* rows, int row_bytes) {
@@ -51,7 +56,8 @@ void dispatch(const Comm& comm, const Shape& shape, const Routes& routes, const 
   Traffic traffic;
   int counts;
   const Cargo cargo(comm, shape, call, 0, true, traffic, counts);
-  launch_exchange(comm, Cargo::signature(shape, call, 0), Dispatch{traffic, cargo, routes}, stream);
+  launch_exchange(comm, Cargo::signature(shape, call, 0), Dispatch{{}, traffic, cargo, routes},
+                  stream);
 }
 
 }  // namespace jax_ep

@@ -38,7 +38,7 @@ struct Pass {
   }
 };
 
-struct Counts {
+struct Counts : OneWay {
   Planning planning;
   Scratch scratch;
   Divisor parts;  // of the experts, each of which fits a stage
@@ -71,7 +71,12 @@ struct Counts {
     planner.publish(channel.team, totals, planner.own_bounds());
   }
 
-  EP_DEVICE void collect(const Channel&, Shared&, int) const {}
+  EP_DEVICE int posted_bytes() const { return 4 * experts(0).size; }
+
+  EP_DEVICE void pack(const Channel&, Shared&, int step, Parcel& parcel) const {
+    parcel.add(0, 4 * experts(step).size);
+  }
+
   EP_DEVICE void spoil(Team team, int local) const { this->planner(local).spoil(team, false); }
 };
 
@@ -88,7 +93,7 @@ void plan(const Comm& comm, const Shape& shape, const PlanCall& call, int32_t* s
       parts(ceil_div<int64_t>(4 * experts, comm.layout.stage_bytes));
   launch(Pass<false>{planning, {scratch, words}, teams}, blocks * comm.local_ranks, stream);
   launch_exchange(comm, signature_of(Op::kPlan, shape, 0, DType::kS32, 0),
-                  Counts{planning, {scratch, words}, parts}, stream);
+                  Counts{{}, planning, {scratch, words}, parts}, stream);
   launch(Pass<true>{planning, {scratch, words}, teams}, blocks * comm.local_ranks, stream);
 }
 

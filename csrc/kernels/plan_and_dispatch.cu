@@ -11,13 +11,13 @@ namespace jax_ep {
 namespace {
 
 // It holds earlier[R, L], the bounds, the planner's tables and, if they fit, its notes.
-constexpr int kWorkspaceWords = 6912;
+constexpr int kWorkspaceWords = 6784;
 
 int words_used(int ranks, int local_experts, int segments) {
   return (4 + segments) * ranks * local_experts + 2 * local_experts + 2;
 }
 
-struct PlanAndDispatch {
+struct PlanAndDispatch : OneWay {
   Traffic traffic;
   Cargo cargo;
   Planning planning;
@@ -98,7 +98,13 @@ struct PlanAndDispatch {
     });
   }
 
-  EP_DEVICE void collect(const Channel&, Shared&, int) const {}
+  EP_DEVICE int posted_bytes() const { return cargo.end; }
+
+  EP_DEVICE void pack(const Channel& channel, Shared& shared, int step, Parcel& parcel) const {
+    if (step == 0) parcel.add(counts, 4 * planning.experts);
+    traffic.pack(channel, step, true, parcel);
+    cargo.pack(channel, traffic, shared.requests, step, parcel);
+  }
 
   EP_DEVICE void spoil(Team team, int local) const {
     Planner(planning, local, nullptr, {}).spoil(team, true);
@@ -130,8 +136,8 @@ void plan_and_dispatch(const Comm& comm, const Shape& shape, const PlanCall& pla
   Traffic traffic;
   int counts;
   const Cargo cargo(comm, shape, call, 4 * ranks * shape.local_experts, roomy, traffic, counts);
-  const PlanAndDispatch op{
-      traffic, cargo, {shape, plan, ranks, segments}, counts, roomy ? used : 0};
+  const PlanAndDispatch op{{},     traffic,         cargo, {shape, plan, ranks, segments},
+                           counts, roomy ? used : 0};
   launch_exchange(comm, Cargo::signature(shape, call, kPlanning), op, stream);
 }
 

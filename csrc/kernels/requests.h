@@ -5,7 +5,7 @@
 
 #include "csrc/kernels/pieces.h"
 #include "csrc/kernels/schedule.h"
-#include "csrc/protocol/channel.h"
+#include "csrc/protocol/parcel.h"
 
 namespace jax_ep {
 
@@ -198,6 +198,30 @@ struct Traffic {
       piece.each([&](int i, int u) { store_staged(to + u, units[i]); });
     };
     for_each_piece_to_copy(channel.team, chunk.tokens.size, columns.size, tiling.row, copy);
+  }
+
+  // Adds the requests just posted to a parcel.
+  EP_DEVICE void pack(const Channel& channel, int step, bool with_words, Parcel& parcel) const {
+    const int count = chunk(channel, step).tokens.size * shape.slots;
+    parcel.add(0, count * sizeof(Request));
+    if (with_words) parcel.add(words, count * sizeof(uint32_t));
+  }
+
+  // Adds those of the tokens at `offset` that have a slot on the parcel's node, once each.
+  EP_DEVICE void pack_tokens(const Channel& channel, const Requests& posted, int step,
+                             const Tiling& tiling, int offset, Parcel& parcel) const {
+    const Chunk chunk = this->chunk(channel, step);
+    EP_NO_UNROLL
+    for (int token = 0; token < chunk.tokens.size; ++token) {
+      int wanted = 0;
+      EP_NO_UNROLL
+      for (int k = lane_of(channel.team); k < shape.slots; k += kWarpThreads) {
+        const int rank = posted.requests[token * shape.slots + k].rank;
+        wanted |= rank >= 0 && channel.node_of(rank) == channel.node_of(parcel.peer);
+      }
+      if (warp_sum(wanted))
+        parcel.add_payload(offset + token * tiling.tile, tiling.columns(chunk.tile).size);
+    }
   }
 
   // Zeroes this channel's share of the rows that no slot fills.

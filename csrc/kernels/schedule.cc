@@ -18,8 +18,9 @@ constexpr int kAlignmentLoss = (kMaxArrays + 3) * kRegionAlignment;
 int max_slots(const HeapLayout& heap) {
   // The narrowest tiles: 512 FP8 channels with their scales, and 16 bytes of each other array.
   constexpr int kFixed = kAlignmentLoss + 4 * kMaxInlineExperts + 512 + 16 * kMaxArrays;
-  constexpr int kPerSlot = kRequestBytes + kWordBytes + most(16, 4 * kMaxArrays);
-  return least<int64_t>(kMaxRequests, (heap.stage_bytes - kFixed) / kPerSlot);
+  // A reply, per-slot values, or a dot product from each node.
+  const int per_slot = kRequestBytes + kWordBytes + most(16, 4 * most(kMaxArrays, heap.nodes));
+  return least<int64_t>(kMaxRequests, (heap.stage_bytes - kFixed) / per_slot);
 }
 
 Schedule Schedule::of(const HeapLayout& heap, const Shape& shape, const Demand& demand) {

@@ -99,6 +99,7 @@ class Regions {
   Regions(const Schedule& schedule, const Shape& shape);
   int words() const { return words_; }
   int take(int64_t bytes);
+  int end() const { return next_; }
 
  private:
   int next_ = 0;

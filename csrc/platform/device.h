@@ -12,6 +12,7 @@ extern const char* const kPlatform;
 struct Info {
   std::string uuid;  // the same in every process that sees this device
   int sms;
+  bool rdma;  // whether a network card can reach its memory
 };
 
 // Selects the device for this thread's later calls.
@@ -26,8 +27,8 @@ size_t free_bytes();
 
 char* allocate(size_t bytes);
 void release(char* memory);
-// Complete on return.
-void upload(void* to, const void* from, size_t bytes);
+// To or from the device. Complete on return.
+void copy(void* to, const void* from, size_t bytes);
 
 // Zeroed host memory that kernels can write at the same address.
 void* allocate_mapped(size_t bytes);

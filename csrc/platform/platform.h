@@ -7,9 +7,11 @@
 #include "csrc/platform/cuda/memory.h"
 #include "csrc/platform/cuda/numeric.h"
 #include "csrc/platform/cuda/team.h"
+#include "csrc/platform/cuda/wire.h"
 #else
 #include "csrc/platform/host/launch.h"
 #include "csrc/platform/host/memory.h"
 #include "csrc/platform/host/numeric.h"
 #include "csrc/platform/host/team.h"
+#include "csrc/platform/host/wire.h"
 #endif

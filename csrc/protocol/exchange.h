@@ -8,9 +8,14 @@
 // Each phase starts after all ranks' signals of the one before, even if there is nothing to move.
 // A rank leaves a call only when all its stages are free and every signal meant for it has come,
 // so calls of any kind can follow each other, and nothing is in flight between them.
+//
+// Between nodes, one rank of each other node is the owner's forwarder. The owner sends it what its
+// node needs of the stage, and the node's ranks serve that mirror. A forwarder signals `posted`
+// only when its mirrors have arrived too, and takes `served` for them too. It then adds up the
+// node's replies and sends them back.
 #pragma once
 
-#include "csrc/protocol/channel.h"
+#include "csrc/protocol/parcel.h"
 
 namespace jax_ep {
 
@@ -21,6 +26,10 @@ namespace jax_ep {
 //   serve(channel, shared, step)
 //   after_serving(channel, shared)  local work that overlaps the last wait
 //   collect(channel, shared, step)
+//   add_replies(channel, shared, step, owner)  a forwarder's work on a mirror that has been served
+//   pack(channel, shared, step, parcel)        on one warp, just after `post`
+//   posted_bytes()                             how far into a stage `pack` can reach
+//   pack_replies(channel, step, parcel)        on one warp, after `add_replies`
 //   spoil(team, local)           overwrites all outputs of a failed call
 template <class Op>
 struct Exchange {
@@ -48,25 +57,63 @@ struct Exchange {
 
   // Each wait is for a signal that peers gave a whole round earlier, so it seldom blocks.
   EP_DEVICE void run(const Channel& channel, typename Op::Shared& shared, int steps) const {
-    for (int round = 0; round < steps + kStages - 1; ++round) {
-      if (const int step = round; step < steps) {
+    const int hop = channel.between_nodes();
+    const auto due = [&](int step) { return 0 <= step && step < steps; };
+    for (int round = 0; round < steps + 2 + 2 * hop; ++round) {
+      if (const int step = round; due(step)) {
         if (channel.team.any(!op.post(channel, shared, step))) return;
+        if (hop) {
+          Parcel::send_all(channel, kForwarder, step,
+                           [&](Parcel& parcel) { op.pack(channel, shared, step, parcel); });
+        }
+      }
+      if (const int step = round - hop; due(step)) {
+        if (hop) {
+          if (!channel.wait(&Mailbox::posted, step, kMirrored)) return;
+          Parcel::adopt_all(channel, step, op.posted_bytes());
+        }
         channel.signal(&Mailbox::posted, step);
       }
-      if (const int step = round - 1; 0 <= step && step < steps) {
+      if (const int step = round - 1 - hop; due(step)) {
         if (!channel.wait(&Mailbox::posted, step)) return;
         op.serve(channel, shared, step);
         channel.team.sync();
         channel.signal(&Mailbox::served, step);
       }
-      if (round == steps) op.after_serving(channel, shared);
-      if (const int step = round - 2; 0 <= step) {
+      if (round == steps + hop) op.after_serving(channel, shared);
+      if (const int step = round - 2 - hop; due(step)) {
         if (!channel.wait(&Mailbox::served, step)) return;
+        if (hop) send_back(channel, shared, step);
+      }
+      if (const int step = round - 2 - 2 * hop; due(step)) {
+        if (hop && !channel.wait(&Mailbox::served, step, kForwarder)) return;
         op.collect(channel, shared, step);
         channel.team.sync();
       }
     }
+    // The last signals must not be lost if the process then exits.
+    if (hop && steps > 0 && channel.team.thread() == 0) Wire::complete();
   }
+
+  EP_DEVICE void send_back(const Channel& channel, typename Op::Shared& shared, int step) const {
+    EP_NO_UNROLL
+    for (int owner = 0; owner < channel.ranks(); ++owner) {
+      if (!channel.is(owner, kMirrored)) continue;
+      op.add_replies(channel, shared, step, owner);
+      channel.team.sync();
+    }
+    Parcel::send_all(channel, kMirrored, step,
+                     [&](Parcel& parcel) { op.pack_replies(channel, step, parcel); });
+  }
+};
+
+// The members of an op whose servers do not reply.
+struct OneWay {
+  template <class Shared>
+  EP_DEVICE void collect(const Channel&, Shared&, int) const {}
+  template <class Shared>
+  EP_DEVICE void add_replies(const Channel&, Shared&, int, int) const {}
+  EP_DEVICE void pack_replies(const Channel&, int, Parcel&) const {}
 };
 
 template <class Op>

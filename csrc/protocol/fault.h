@@ -7,7 +7,7 @@ namespace jax_ep {
 
 enum Cause : uint32_t {
   kNoFault,
-  kTimeout,    // `peer` did not signal; `ours` and `theirs` mask all late ranks below 32 and 64
+  kTimeout,    // `peer` did not signal; `ours` and `theirs` mask any others, below 32 and 64
   kMismatch,   // signatures differ in `field`
   kBusy,       // two calls ran on one heap at once
   kBadPlan,    // a route leads to rank `ours`, row `theirs`, which does not exist

@@ -1,8 +1,9 @@
 // The heap: one per rank, laid out alike on all, and the only memory that peers touch.
 //
-//   RankState | peers[ranks] | notices[ranks] | ChannelState[channels] | Mailbox[channels][ranks]
-//   | stages[channels][kStages]
+//   RankState | peers[ranks] | links[ranks] | notices[ranks] | ChannelState[channels]
+//   | Mailbox[channels][ranks] | stages[1 + mirrors][channels][depth]
 //
+// The first stages are the rank's own. The mirrors stand in for those of ranks on other nodes.
 // Only stages ever hold payload, so no call leaves anything that another must clean.
 #pragma once
 
@@ -14,14 +15,49 @@ namespace jax_ep {
 constexpr int kMaxRanks = 256;
 // One being posted, one being served and one being collected.
 constexpr int kStages = 3;
+// And one on its way to other nodes, and one on its way back.
+constexpr int kStagesBetweenNodes = 5;
 // Just before the wrap-around, so that every group goes through it, not one in a million.
 constexpr uint32_t kFirstEpoch = -64u;
 
+// What a rank has put to other nodes, signals and signatures aside.
+struct SentBytes {
+  uint64_t payload;  // tokens, their scales, and sums of rows
+  uint64_t other;    // routes, weights, counts, per-slot values and dot products
+};
+
 // Private to the rank.
 struct RankState {
+  SentBytes sent;
+  uint32_t answered;    // set once the rank has answered a roll call
   uint32_t failed;      // set once, by whichever thread reports the first fault
   uint32_t overlapped;  // set if two calls ever ran at once, which makes `finished` unreliable
   uint32_t finished;    // channels that have left the current call; acquire-release
+};
+
+// What a peer is to a rank.
+enum Role : uint8_t {
+  kNeighbour = 1,  // on its node, or the rank itself
+  kForwarder = 2,  // it mirrors the rank's stages on another node
+  kMirrored = 4,   // the rank mirrors its stages
+};
+
+struct Place {
+  uint8_t node;
+  uint8_t roles;
+};
+
+// Constant once the group is connected.
+struct Link {
+  uint64_t address;  // on the network, for a peer on another node
+  Place place;
+  uint16_t mirror;  // which of a forwarder's is this rank's
+};
+
+// Written by one peer, each part once.
+struct alignas(8) Notice {
+  Fault fault;
+  uint32_t present;  // it was waiting when some rank's timeout began a roll call
 };
 
 // Private to the channel. It is taken, and put back, as one word.
@@ -35,44 +71,53 @@ struct alignas(64) Mailbox {
   // Written before a call's first `posted`. The next call's cannot overwrite it early, because
   // the peer's call does not end until the reader has served it.
   Signature signature;
-  uint32_t posted;  // release: the peer's stages hold its steps up to this epoch
-  uint32_t served;  // release: the peer is done with our stages up to this epoch
+  // Each flag is the low half of a 64-bit word, which is what NVSHMEM signals.
+  alignas(8) uint32_t posted;  // release: the peer's stages hold its steps up to this epoch
+  alignas(8) uint32_t served;  // release: the peer is done with our stages up to this epoch
 };
 
 struct HeapLayout {
   int ranks;
   int channels;
+  int nodes;
   int64_t bytes;
   int64_t stage_bytes;
-  int notices, states, mailboxes, stages;  // offsets
+  int link_table, notices, states, mailboxes, stages;  // offsets
 
   static constexpr int kPeers = 128;
 
   // Takes fewer channels than offered if their stages would be too small to pay for a step.
-  static HeapLayout of(int ranks, int max_channels, int64_t bytes) {
+  static HeapLayout of(int ranks, int max_channels, int64_t bytes, int nodes, int mirrors) {
     constexpr int64_t kSmallStage = 64 << 10, kLargeStage = 1 << 30;
     HeapLayout h{};
     h.ranks = ranks;
+    h.nodes = nodes;
     h.bytes = bytes;
-    h.channels = most<int64_t>(1, least<int64_t>(max_channels, bytes / (kStages * kSmallStage)));
-    h.notices = kPeers + ranks * sizeof(char*);
-    h.states = h.notices + ranks * sizeof(Fault);
+    const int stages = h.depth() * (1 + mirrors);  // of a channel
+    h.channels = most<int64_t>(1, least<int64_t>(max_channels, bytes / (stages * kSmallStage)));
+    h.link_table = kPeers + ranks * sizeof(char*);
+    h.notices = h.link_table + ranks * sizeof(Link);
+    h.states = h.notices + ranks * sizeof(Notice);
     h.mailboxes = round_up<int>(h.states + h.channels * sizeof(ChannelState), 256);
     h.stages = round_up<int>(h.mailboxes + h.channels * ranks * sizeof(Mailbox), 256);
-    h.stage_bytes = least((bytes - h.stages) / (h.channels * kStages) / 256 * 256, kLargeStage);
+    h.stage_bytes = least((bytes - h.stages) / (h.channels * stages) / 256 * 256, kLargeStage);
     return h;
   }
 
   EP_ANYWHERE int blocks() const { return ceil_div(channels, kTeamsPerBlock); }  // per rank
 
+  EP_ANYWHERE int depth() const { return nodes > 1 ? kStagesBetweenNodes : kStages; }
+
   EP_ANYWHERE RankState* state(char* heap) const { return reinterpret_cast<RankState*>(heap); }
 
-  // Where each rank's heap is mapped on this rank's device. Filling it is all a transport does.
+  // Where each rank's heap is mapped on this rank's device; for a rank on another node, the address
+  // that has its mirror where a heap has its own stages.
   EP_ANYWHERE char** peers(char* heap) const { return reinterpret_cast<char**>(heap + kPeers); }
 
-  // Written once, by `peer`, when it fails.
-  EP_ANYWHERE Fault* notice(char* heap, int peer) const {
-    return reinterpret_cast<Fault*>(heap + notices) + peer;
+  EP_ANYWHERE Link* links(char* heap) const { return reinterpret_cast<Link*>(heap + link_table); }
+
+  EP_ANYWHERE Notice* notice(char* heap, int peer) const {
+    return reinterpret_cast<Notice*>(heap + notices) + peer;
   }
 
   EP_ANYWHERE ChannelState* channel(char* heap, int channel) const {
@@ -85,7 +130,13 @@ struct HeapLayout {
 
   // A call leaves all stages free, so each one starts again at the first.
   EP_ANYWHERE int64_t stage_offset(int channel, int step) const {
-    return stages + (channel * kStages + step % kStages) * stage_bytes;
+    const int stage = nodes > 1 ? step % kStagesBetweenNodes : step % kStages;
+    return stages + (channel * depth() + stage) * stage_bytes;
+  }
+
+  // From the rank's own stages.
+  EP_ANYWHERE int64_t mirror_offset(int mirror) const {
+    return mirror * channels * depth() * stage_bytes;
   }
 };
 

@@ -26,8 +26,12 @@ uint32_t* lasting_word(int ordinal) {
   return slab.words + --slab.left;
 }
 
+Nodes nodes_of(const GroupConfig& config) {
+  return Nodes(config.nodes.empty() ? std::vector<int>(config.ranks) : config.nodes);
+}
+
 void set_open(const Comm& comm, uint32_t open) {
-  device::upload(const_cast<uint32_t*>(comm.open), &open, sizeof open);
+  device::copy(const_cast<uint32_t*>(comm.open), &open, sizeof open);
 }
 
 }  // namespace
@@ -40,11 +44,13 @@ HeapLayout GroupConfig::layout() const {
   if (sms < 1 || heap_bytes < 64 << 10 || heap_bytes % 256 != 0) {
     throw std::invalid_argument("a rank needs an SM, and a heap of 64 KiB or more in units of 256");
   }
-  return HeapLayout::of(ranks, sms * kTeamsPerBlock, heap_bytes);
+  const Nodes map = nodes_of(*this);
+  return HeapLayout::of(ranks, sms * kTeamsPerBlock, heap_bytes, map.count(), map.mirrors());
 }
 
-Endpoint::Endpoint(const GroupConfig& config, int ordinal, int first_rank, int local_ranks)
-    : ordinal_(ordinal) {
+Endpoint::Endpoint(const GroupConfig& config, int ordinal, int first_rank, int local_ranks,
+                   char* memory)
+    : ordinal_(ordinal), nodes_(nodes_of(config)), borrowed_(memory) {
   comm_.layout = config.layout();
   comm_.first_rank = first_rank;
   comm_.local_ranks = local_ranks;
@@ -52,7 +58,7 @@ Endpoint::Endpoint(const GroupConfig& config, int ordinal, int first_rank, int l
   comm_.jitter_ns = config.jitter_ns;
   device::use(ordinal_);
   comm_.open = lasting_word(ordinal_);
-  comm_.heaps = device::allocate(bytes());
+  comm_.heaps = borrowed_ ? memory : device::allocate(bytes());
   allocated_ += bytes();
   try {
     comm_.faults = static_cast<Fault*>(device::allocate_mapped(local_ranks * sizeof(Fault)));
@@ -70,7 +76,7 @@ Endpoint::Endpoint(const GroupConfig& config, int ordinal, int first_rank, int l
       }
     }
     for (int local = 0; local < local_ranks; ++local) {
-      device::upload(comm_.heaps + local * layout.bytes, image, layout.stages);
+      device::copy(comm_.heaps + local * layout.bytes, image, layout.stages);
     }
   } catch (...) {
     release();
@@ -89,23 +95,55 @@ void Endpoint::add_peer(const Endpoint& peer) {
   device::use(ordinal_);
   device::enable_access(peer.ordinal_);
   for (int local = 0; local < peer.comm_.local_ranks; ++local) {
-    peers_.at(peer.comm_.first_rank + local) = peer.comm_.heaps + local * comm_.layout.bytes;
+    add_address(peer.comm_.first_rank + local,
+                reinterpret_cast<uint64_t>(peer.comm_.heaps + local * comm_.layout.bytes));
   }
 }
 
 void Endpoint::add_peer(int rank, const std::string& handle) {
   device::use(ordinal_);
-  peers_.at(rank) = imports_.emplace_back(device::import_handle(handle));
+  add_address(rank,
+              reinterpret_cast<uint64_t>(imports_.emplace_back(device::import_handle(handle))));
 }
 
+void Endpoint::add_address(int rank, uint64_t address) { peers_.at(rank) = address; }
+
 void Endpoint::connect() {
-  if (std::ranges::count(peers_, nullptr)) throw std::logic_error("a peer was not added");
+  if (!std::ranges::all_of(peers_, &std::optional<uint64_t>::has_value))
+    throw std::logic_error("a peer was not added");
   device::use(ordinal_);
+  const HeapLayout& layout = comm_.layout;
   for (int local = 0; local < comm_.local_ranks; ++local) {
-    device::upload(comm_.layout.peers(comm_.heaps + local * comm_.layout.bytes), peers_.data(),
-                   peers_.size() * sizeof(char*));
+    const int rank = comm_.first_rank + local, node = nodes_.of(rank);
+    std::vector<uint64_t> stages;
+    std::vector<Link> links;
+    for (int peer = 0; peer < layout.ranks; ++peer) {
+      Link link{*peers_[peer], {uint8_t(nodes_.index(nodes_.of(peer))), kNeighbour}, 0};
+      stages.push_back(link.address);
+      if (nodes_.of(peer) != node) {
+        const Nodes::Forwarder here = nodes_.forwarder(peer, node),
+                               there = nodes_.forwarder(rank, nodes_.of(peer));
+        stages.back() = *peers_[here.rank] + layout.mirror_offset(here.mirror);
+        link.place.roles =
+            (here.rank == rank ? kMirrored : 0) | (there.rank == peer ? kForwarder : 0);
+        link.mirror = there.mirror;
+      }
+      links.push_back(link);
+    }
+    char* heap = comm_.heaps + local * layout.bytes;
+    device::copy(layout.peers(heap), stages.data(), stages.size() * sizeof(uint64_t));
+    device::copy(layout.links(heap), links.data(), links.size() * sizeof(Link));
   }
   set_open(comm_, 1);
+}
+
+SentBytes Endpoint::sent_bytes() const {
+  SentBytes sent;
+  device::use(ordinal_);
+  call_even_if_failed([&](const Comm& comm) {
+    device::copy(&sent, &comm.layout.state(comm.heaps)->sent, sizeof sent);
+  });
+  return sent;
 }
 
 std::string Endpoint::fault() const {
@@ -152,7 +190,7 @@ void Endpoint::release() {
   device::use(ordinal_);
   if (faults) device::release_mapped(faults);
   if (!heaps) return;
-  device::release(heaps);
+  if (!borrowed_) device::release(heaps);
   allocated_ -= bytes();
 }
 

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <atomic>
+#include <optional>
 #include <shared_mutex>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
 #include "csrc/protocol/heap.h"
+#include "csrc/runtime/nodes.h"
 
 namespace jax_ep {
 
@@ -18,6 +20,7 @@ struct GroupConfig {
   int64_t heap_bytes;
   double timeout_seconds;
   uint32_t jitter_ns;
+  std::vector<int> nodes = {};  // for each rank, the lowest rank of its node; empty for one node
 
   HeapLayout layout() const;
 };
@@ -25,8 +28,9 @@ struct GroupConfig {
 // Unless said otherwise, a method selects the endpoint's device on the calling thread.
 class Endpoint {
  public:
-  // Allocates the heaps of ranks [first_rank, first_rank + local_ranks).
-  Endpoint(const GroupConfig& config, int ordinal, int first_rank, int local_ranks);
+  // Sets up the heaps of ranks [first_rank, first_rank + local_ranks), in `memory` if there is any.
+  Endpoint(const GroupConfig& config, int ordinal, int first_rank, int local_ranks,
+           char* memory = nullptr);
   Endpoint(const Endpoint&) = delete;
   Endpoint& operator=(const Endpoint&) = delete;
 
@@ -36,6 +40,8 @@ class Endpoint {
   // Every other rank must be added, by one of these, before `connect`.
   void add_peer(const Endpoint& peer);
   void add_peer(int rank, const std::string& handle);
+  // Where its heap is mapped, or, on another node, its address on the network.
+  void add_address(int rank, uint64_t address);
   void connect();
 
   // Calls enqueue(comm), or throws if the group has failed or is closed. The device must be
@@ -60,6 +66,9 @@ class Endpoint {
   // The first fault, in words, or empty. It does not touch the device.
   std::string fault() const;
 
+  // Over the calls that have ended.
+  SentBytes sent_bytes() const;
+
   // Closing takes three steps, as a peer may map this heap until it has disconnected too. There
   // is no destructor to do it: that could run while a peer, or the driver, is going away.
   void stop();  // refuses further calls, and waits for those queued
@@ -74,8 +83,10 @@ class Endpoint {
   int64_t bytes() const { return comm_.local_ranks * comm_.layout.bytes; }
 
   const int ordinal_;
+  const Nodes nodes_;
+  const bool borrowed_;  // the heaps' memory
   Comm comm_{};
-  std::vector<char*> peers_;
+  std::vector<std::optional<uint64_t>> peers_;
   std::vector<char*> imports_;
   mutable std::shared_mutex mutex_;
   bool stopped_ = false;

@@ -64,7 +64,9 @@ def custom_call(
             *ranks, tokens, slots = operands[0].shape
             words = plan_scratch_words(tokens * slots, spec.group.size * spec.local_experts)
             scratch = [jax.ShapeDtypeStruct((*ranks, words), jnp.int32)]
-        handler = jax.ffi.ffi_call(f"jax_ep_{name}{'_gated' * heaps.gated}", [*results, *scratch])
+        handler = jax.ffi.ffi_call(
+            f"{heaps.native.TARGET_PREFIX}{name}{'_gated' * heaps.gated}", [*results, *scratch]
+        )
         return handler(*operands, **{k: np.int64(v) for k, v in attributes.items()})[: len(results)]
 
     return call

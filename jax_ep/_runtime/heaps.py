@@ -1,10 +1,10 @@
 """This process's share of a cuda group, from when it is connected until its memory is freed."""
 
 import atexit
-import contextlib
 import sys
 import time
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 from jax_ep._runtime.meeting import Meeting
@@ -29,6 +29,7 @@ class Heaps:
         self.max_slots = max_slots
         self.endpoints: list[Any] = []
         self.meeting: Meeting | None = None  # set once another process may map a heap
+        self.on_release: Callable[[], None] = lambda: None
         self.abandoned = False  # its group has been garbage collected
         self._timeout = timeout
         self._raised = False
@@ -82,13 +83,14 @@ class Heaps:
             return False
         for endpoint in self.endpoints:
             endpoint.release()
+        self.on_release()
         return True
 
     def _drain(self) -> bool:
         deadline = time.monotonic() + self._timeout + _DRAIN_SECONDS
         try:
-            for drain in [self.native.Drain(endpoint.ordinal) for endpoint in self.endpoints]:
-                while not drain.wait(0.1):
+            for drain in [self.native.drain(endpoint.ordinal) for endpoint in self.endpoints]:
+                while drain.wait(0.1) is None:
                     if self.fault():
                         deadline = min(deadline, time.monotonic() + _LINGER_SECONDS)
                     if time.monotonic() > deadline:
@@ -109,12 +111,18 @@ def reclaim() -> None:
 
 
 @atexit.register
-def _finish() -> None:
-    """Lets queued exchanges end, since peers wait for them, and reports faults not yet raised."""
-    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
-    for heaps in _open:
-        if not interrupted:
-            with contextlib.suppress(RuntimeError):  # A broken device has nothing left to run.
-                heaps._drain()
+def finish() -> bool:
+    """Lets queued exchanges end, since peers wait for them, and reports faults not yet raised.
+
+    True if all have ended well.
+    """
+    well = not isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    while _open:
+        heaps = _open.pop()
+        try:
+            well = well and heaps._drain() and not heaps.fault()
+        except RuntimeError:  # A broken device has nothing left to run.
+            well = False
         if heaps.fault() and not heaps._raised:
             print(heaps.fault(), file=sys.stderr)
+    return well and not hasattr(sys, "last_value")

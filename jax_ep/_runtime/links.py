@@ -9,7 +9,7 @@ from jax_ep._runtime.topology import Topology
 class Link(NamedTuple):
     rank: int
     peer: int
-    transport: str  # "local", "peer", "ipc" or "xla"
+    transport: str  # "local", "peer", "ipc", "nvshmem" or "xla"
     reason: str
 
 
@@ -17,16 +17,24 @@ def xla_links(topology: Topology, reason: str) -> list[Link]:
     return [Link(rank, peer, "xla", reason) for _, rank, peer in _pairs(topology)]
 
 
-def cuda_links(members: Members) -> list[Link]:
+def cuda_links(members: Members, by_nvshmem: bool) -> list[Link]:
+    node_of = {ranks: members.nodes(ranks) for ranks in members.topology.slices}
     links = []
     for ranks, rank, peer in _pairs(members.topology):
         a, b = ranks[rank], ranks[peer]
         if a == b:
             how = "local", "they are on one device"
+        elif node_of[ranks][rank] != node_of[ranks][peer]:
+            pretend = members.same_machine(a, b)
+            how = (
+                "nvshmem",
+                "JAX_EP_NODES parts them" if pretend else "they are on different machines",
+            )
         elif a.process_index == b.process_index:
             how = "peer", "their GPUs are in one process, with peer access"
         else:
-            how = "ipc", "they are processes on one node, and CUDA IPC maps their heaps"
+            mapper = "NVSHMEM" if by_nvshmem else "CUDA IPC"
+            how = "ipc", f"they are processes on one node, and {mapper} maps their heaps"
         links.append(Link(rank, peer, *how))
     return links
 

@@ -53,16 +53,16 @@ class Meeting:
         _unread[self.processes] = [key]
         return messages
 
-    def announce(self, topic: str) -> None:
+    def announce(self, topic: str, yes: bool = True) -> None:
         """Like `all_announced`, it takes the loss of the coordinator quietly."""
         if _compat.distributed_client() is not None:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                self._post(topic, True)
+                self._post(topic, yes)
 
     def all_announced(self, topic: str, timeout: float) -> bool:
         if _compat.distributed_client() is not None:
             with contextlib.suppress(jax.errors.JaxRuntimeError):
-                return len(self._collect(topic, timeout)) == len(self.processes)
+                return sum(self._collect(topic, timeout).values()) == len(self.processes)
         return False
 
     def _post(self, topic: str, message: Any) -> str:

@@ -59,6 +59,13 @@ class Members:
         labels = [(self._gpus[d.id]["machine"], self._gpus[d.id]["pretend"]) for d in ranks]
         return [labels.index(label) for label in labels]
 
+    def same_machine(self, a: Any, b: Any) -> bool:
+        return bool(self._gpus[a.id]["machine"] == self._gpus[b.id]["machine"])
+
+    def processes_per_machine(self) -> list[int]:
+        machines = {d.process_index: self._gpus[d.id]["machine"] for d in self.topology.devices}
+        return list(collections.Counter(machines.values()).values())
+
     def sms_per_rank(self) -> int:
         """Ranks wait for each other, so all that share a GPU must be resident at once."""
         uuids = [self._gpus[d.id]["uuid"] for ranks in self.topology.slices for d in ranks]
@@ -75,11 +82,17 @@ class Members:
         for device in self.own:
             ranks = self.peers(device)
             node_of = dict(zip(ranks, self.nodes(ranks), strict=True))
+            by_network = ""
+            if not all(self.same_machine(device, peer) for peer in ranks):
+                by_network = nodes.why_no_rdma()
+                if not by_network and not native.has_rdma(ordinal(device)):
+                    by_network = f"{device.device_kind} has no GPUDirect RDMA"
             for peer, node in node_of.items():
+                why = ""
                 if node == node_of[device]:
                     why = native.why_unreachable(ordinal(device), self._gpus[peer.id]["uuid"])
-                else:
-                    why = "they are on different nodes, and the kernels work inside one"
+                elif by_network and not self.same_machine(device, peer):
+                    why = f"they are on different machines, and {by_network}"
                 if why:
                     raise KernelsUnavailable(
                         f"device {device.id} cannot reach device {peer.id}: {why}"

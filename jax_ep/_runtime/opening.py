@@ -1,4 +1,4 @@
-"""Choosing the backend. All of a group's processes decide alike."""
+"""Choosing the backend and the transport. All of a group's processes decide alike."""
 
 import collections
 import functools
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from jax_ep import _debug, _native
 from jax_ep._native import KernelsUnavailable
-from jax_ep._runtime import peer
+from jax_ep._runtime import nvshmem, peer
 from jax_ep._runtime.heaps import Heaps, reclaim
 from jax_ep._runtime.links import Link, cuda_links, xla_links
 from jax_ep._runtime.members import MAX_SMS, Members, is_addressable
@@ -58,7 +58,10 @@ class _Opening:
         if not own:
             if self.backend == "xla":
                 return None
-            return Opened(self._heaps(_made[self.kind], MAX_SMS)[0], list)
+            native = _native.load()
+            return Opened(
+                self._heaps(native, _made[self.kind], [self._config(native, MAX_SMS, [])]), list
+            )
         members = Members(self.topology, own, self.timeout)
         members.agree(
             {
@@ -72,39 +75,51 @@ class _Opening:
 
     def _connect(self, members: Members) -> Opened:
         members.survey()
+        nodes = {ranks: members.nodes(ranks) for ranks in self.topology.slices}
+        by_nvshmem = any(map(any, nodes.values()))
+        load = _native.load_nvshmem if by_nvshmem else _native.load
 
         def get_ready() -> int:
             reclaim()
             members.check_reach()
+            load()
             return _made[self.kind]
 
         number = max(members.together("ready", get_ready))
-        heaps, config = self._heaps(number, members.sms_per_rank())
+        native, sms = load(), members.sms_per_rank()
+        configs = {ranks: self._config(native, sms, node_of) for ranks, node_of in nodes.items()}
+        heaps = self._heaps(native, number, list(configs.values()))
         _made[self.kind] = number + 1
         heaps.meeting = None if members.meeting.alone else members.meeting
         try:
-            peer.connect(members, heaps, config)
+            (nvshmem if by_nvshmem else peer).connect(members, heaps, configs)
         except BaseException:
             heaps.close()
             raise
         endpoints = dict(zip(members.own, heaps.endpoints, strict=True))
         for ranks in self.topology.slices:
             if own := [endpoints[device] for device in dict.fromkeys(ranks) if device in endpoints]:
-                heaps.native.register_slice(heaps.key, own)
-        return Opened(heaps, functools.partial(cuda_links, members))
+                native.register_slice(heaps.key, own)
+        return Opened(heaps, functools.partial(cuda_links, members, by_nvshmem))
 
-    def _heaps(self, number: int, sms: int) -> tuple[Heaps, Any]:
-        native = _native.load()
+    def _config(self, native: Any, sms: int, nodes: list[int]) -> Any:
         if self.ranks > native.MAX_RANKS:
             raise KernelsUnavailable(
                 f"the kernels take up to {native.MAX_RANKS} ranks, and the group has {self.ranks}"
             )
         jitter = _debug.jitter_ns()
-        config = native.GroupConfig(self.ranks, sms, self.heap_bytes, self.timeout, jitter)
+        return native.GroupConfig(self.ranks, sms, self.heap_bytes, self.timeout, jitter, nodes)
+
+    def _heaps(self, native: Any, number: int, configs: list[Any]) -> Heaps:
+        max_slots = min(config.max_slots() for config in configs)
+        if max_slots < 1:
+            raise ValueError(
+                "expected a heap with room for the ranks of the other nodes too, found heap_bytes="
+                f"{self.heap_bytes}. Pass a larger one, or leave the default."
+            )
         # No address or device goes into the key, so it is the same in every run of a program.
         key = int.from_bytes(hashlib.sha256(f"{self.kind} {number}".encode()).digest()[:7])
-        gated = self.topology.shares_processes
-        return Heaps(native, key, config.max_slots(), self.timeout, gated), config
+        return Heaps(native, key, max_slots, self.timeout, self.topology.shares_processes)
 
 
 def _has_gpus(topology: Topology) -> bool:

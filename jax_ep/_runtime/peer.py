@@ -6,13 +6,13 @@ from jax_ep._runtime.heaps import Heaps
 from jax_ep._runtime.members import Members, ordinal
 
 
-def connect(members: Members, heaps: Heaps, config: Any) -> None:
+def connect(members: Members, heaps: Heaps, configs: dict[Any, Any]) -> None:
     def allocate() -> dict[int, str]:
         handles = {}
         for device in members.own:
             ranks = members.peers(device)
             first, count = ranks.index(device), ranks.count(device)
-            endpoint = heaps.native.Endpoint(config, ordinal(device), first, count)
+            endpoint = heaps.native.Endpoint(configs[ranks], ordinal(device), first, count, 0)
             heaps.endpoints.append(endpoint)
             if not members.meeting.alone:
                 handles[device.id] = endpoint.handle().hex()

@@ -22,7 +22,10 @@ _JOB_FIX = (
     "JAX_PROCESS_ID; if one is only slow, raise --timeout"
 )
 _DEVICES_FIX = "unset JAX_PLATFORMS, or install JAX's plugin for the platform that it names"
-_EXCHANGE_FIX = "fix the findings above; then run with NCCL_DEBUG=INFO, and with a higher --timeout"
+_EXCHANGE_FIX = (
+    "fix the findings above; then run with NCCL_DEBUG=INFO and NVSHMEM_DEBUG=INFO, and with a "
+    "higher --timeout"
+)
 _BUG_FIX = "reinstall jax-ep; if this stays, report the output of --json as a bug"
 
 
@@ -53,7 +56,7 @@ class _Doctor:
             return
         self._run("nodes", hardware.membership)
         self._run("rdma", hardware.rdma)
-
+        self._run("nvshmem", hardware.nvshmem)
         self._run(
             "exchange", lambda: _exchange.across_devices(meeting, self.timeout), _EXCHANGE_FIX
         )

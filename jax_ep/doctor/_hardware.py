@@ -124,6 +124,16 @@ class Hardware:
         else:
             yield Finding("rdma", "ok", f"not needed here: {why}")
 
+    def nvshmem(self) -> Iterator[Finding]:
+        try:
+            yield Finding("nvshmem", "ok", f"version {_native.load_nvshmem().NVSHMEM_VERSION}")
+        except _native.KernelsUnavailable as error:
+            why, fix = _split(error, 'JAX_EP_NVSHMEM=13 pip install ".[nvshmem13]", or with 12')
+            if self.gpus and self.nodes > 1:
+                yield Finding("nvshmem", "warning", why, fix)
+            else:
+                yield Finding("nvshmem", "ok", f"not needed here: {why}")
+
 
 def _kind(device: Any) -> str:
     capability = getattr(device, "compute_capability", None)

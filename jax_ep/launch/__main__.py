@@ -89,7 +89,7 @@ def _launch(args: argparse.Namespace) -> int:
     with _job.caught_signals() as signals, contextlib.ExitStack() as stack:
         variables = stack.enter_context(_mps.private_daemon()) if args.mps else {}
         environments = _devices.environments(
-            devices, args.n, {**os.environ, **variables}, place=place
+            devices, args.n, {**os.environ, **variables}, mps=args.mps, place=place
         )
         hosts = stack.enter_context(_hosts.joined(place, devices, args.join_timeout, signals))
         return _job.Job(args.grace, signals, hosts).run(command, environments, args.first or 0)

@@ -17,6 +17,12 @@ _SHARED_GPU_FLAGS = {
     # Otherwise processes whose programs differ wait for each other inside XLA's compiler.
     "--xla_gpu_shard_autotuning": "false",
 }
+# Pretend nodes on one GPU find each other over loopback, and have no network card between them.
+_PRETEND_NODE_VARIABLES = {
+    "NVSHMEM_BOOTSTRAP_UID_SOCK_IFNAME": "lo",
+    "NVSHMEM_REMOTE_TRANSPORT": "none",
+    "NVSHMEM_DISABLE_NCCL": "1",
+}
 _PROBE_SECONDS = 60
 
 # The driver applies CUDA_VISIBLE_DEVICES, which nvidia-smi does not. It is asked in a process of
@@ -73,6 +79,7 @@ def environments(
     processes: int,
     environ: Mapping[str, str],
     *,
+    mps: bool = False,
     place: Place | None = None,
 ) -> list[dict[str, str]]:
     """Returns the environment of each process on this host."""
@@ -90,6 +97,11 @@ def environments(
         "JAX_COORDINATOR_BIND_ADDRESS": address,
         NUM_PROCESSES: str(place.total),
     }
+    if devices == "shared-gpu" and environ.get("JAX_EP_NODES"):
+        common = {**_PRETEND_NODE_VARIABLES, **common}
+        if mps:
+            # NVSHMEM wants the shares of the processes on a GPU to add up to at most 100.
+            common.setdefault("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE", str(max(100 // processes, 1)))
     if any(environ.get(name) for name in ("grpc_proxy", "https_proxy", "http_proxy")):
         # gRPC would send even loopback connections through the proxy.
         exempt = environ.get("no_grpc_proxy") or environ.get("no_proxy")

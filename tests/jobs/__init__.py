@@ -4,6 +4,7 @@ They use the cuda backend: on GPUs if JAX has any, and else on host threads.
 """
 
 import contextlib
+import os
 
 import jax
 import numpy as np
@@ -22,7 +23,7 @@ def kernels():
 
 def native():
     with kernels():
-        return _native.load()
+        return _native.load_nvshmem() if os.environ.get("JAX_EP_NODES") else _native.load()
 
 
 def mesh():

@@ -206,9 +206,7 @@ def two_devices_each():
 
 
 def open_at_exit():
-    group = jobs.group()
-    assert [link.transport for link in group.describe()] == ["ipc"] * (group.size - 1)
-    step, verify = _step(group)
+    step, verify = _step(jobs.group())
     verify(step())
 
 

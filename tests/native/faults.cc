@@ -56,10 +56,10 @@ void await_call(const Comm& comm) {
 
 }  // namespace
 
-void rank_stops(int calls_made, uint32_t seed) {
+void rank_stops(int calls_made, const std::vector<int>& nodes, uint32_t seed) {
   Random random(seed);
   const std::vector<Call> calls = one_of_each(draw_routing(0, kTokens, random), random);
-  Group group(kRanks, kChannels, kJitterNs);
+  Group group(kRanks, kChannels, kJitterNs, 1, nodes);
   group.on_each([&](Device& device) {
     for (int i = 0; i < calls_made; ++i) device.run(calls[i], Outcome::kRight);
     if (device.rank() == kOdd) return;

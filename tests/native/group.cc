@@ -65,13 +65,16 @@ void Device::replay(const Comm& saved, const Call& call, Outcome outcome) {
   if (call.planning && outcome == Outcome::kRight) plans[call.plan] = std::move(buffers.outputs);
 }
 
-Group::Group(int ranks, int channels, uint32_t jitter_ns, int local_ranks) {
+Group::Group(int ranks, int channels, uint32_t jitter_ns, int local_ranks,
+             const std::vector<int>& nodes) {
   GroupConfig config{.ranks = ranks,
                      .sms = ceil_div(channels, kTeamsPerBlock),
                      .heap_bytes = 64 << 10,
                      .timeout_seconds = 60,
-                     .jitter_ns = jitter_ns};
-  while (config.layout().channels < channels) config.heap_bytes += 64 << 10;
+                     .jitter_ns = jitter_ns,
+                     .nodes = nodes};
+  while (config.layout().channels < channels || max_slots(config.layout()) < 32)
+    config.heap_bytes += 64 << 10;
   for (int rank = 0; rank < ranks; rank += local_ranks) {
     devices.push_back(std::make_unique<Device>(config, rank, local_ranks));
   }

@@ -36,7 +36,8 @@ struct Device {
 class Group {
  public:
   // Each device gets `local_ranks` ranks, on the smallest heaps that have this many channels.
-  Group(int ranks, int channels, uint32_t jitter_ns, int local_ranks = 1);
+  Group(int ranks, int channels, uint32_t jitter_ns, int local_ranks = 1,
+        const std::vector<int>& nodes = {});
   ~Group() { close(); }
 
   // Calls f for each device, on a thread of its own, and waits for them all.

@@ -90,7 +90,7 @@ void require_wrapped(const Comm& comm) {
 }  // namespace
 
 void random_sequence(const Setup& setup, uint32_t seed) {
-  Group group(setup.ranks, setup.channels, 300'000, setup.local_ranks);
+  Group group(setup.ranks, setup.channels, 300'000, setup.local_ranks, setup.nodes);
   const int stage_bytes =
       setup.stage_bytes ? setup.stage_bytes : group.devices[0]->comm.layout.stage_bytes;
   Random random(seed);

@@ -55,7 +55,7 @@ Info prepare() {
                "compute a kernel's occupancy");
     if (resident < 1) throw std::runtime_error("a block of the kernels does not fit on an SM");
   }
-  return {uuid_of(device), device.multiProcessorCount};
+  return {uuid_of(device), device.multiProcessorCount, device.gpuDirectRDMASupported != 0};
 }
 
 std::string why_unreachable(const std::string& uuid) {
@@ -103,10 +103,10 @@ char* allocate(size_t bytes) {
 
 void release(char* memory) { check_cuda(cudaFree(memory), "free the heap"); }
 
-void upload(void* to, const void* from, size_t bytes) {
-  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyHostToDevice, cudaStreamPerThread),
-             "write to the heap");
-  check_cuda(cudaStreamSynchronize(cudaStreamPerThread), "write to the heap");
+void copy(void* to, const void* from, size_t bytes) {
+  check_cuda(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread),
+             "copy to or from the heap");
+  check_cuda(cudaStreamSynchronize(cudaStreamPerThread), "copy to or from the heap");
 }
 
 void* allocate_mapped(size_t bytes) {

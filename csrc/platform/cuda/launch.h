@@ -4,6 +4,7 @@
 #include "csrc/platform/cuda/errors.h"
 #include "csrc/platform/cuda/kernel_list.h"
 #include "csrc/platform/cuda/team.h"
+#include "csrc/platform/cuda/wire.h"
 
 namespace jax_ep {
 
@@ -30,8 +31,10 @@ template <class Kernel>
 void launch(const Kernel& kernel, int blocks, Stream stream) {
   const KernelEntry& entry = Listed<Kernel>::entry;
   void* arguments[] = {const_cast<Kernel*>(&kernel)};
-  check_cuda(cudaLaunchKernel(entry.function, blocks, dim3(kTeamThreads, kTeamsPerBlock), arguments,
-                              entry.shared_bytes, static_cast<cudaStream_t>(stream)),
+  // NVSHMEM asks that kernels which wait on it be launched so that all blocks are resident.
+  const auto start = kHasNetwork ? cudaLaunchCooperativeKernel<void> : cudaLaunchKernel<void>;
+  check_cuda(start(const_cast<void*>(entry.function), blocks, dim3(kTeamThreads, kTeamsPerBlock),
+                   arguments, entry.shared_bytes, static_cast<cudaStream_t>(stream)),
              "launch a kernel");
 }
 

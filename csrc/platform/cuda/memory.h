@@ -41,6 +41,10 @@ EP_DEVICE uint64_t exchange_relaxed(uint64_t* word, uint64_t value) {
 
 EP_DEVICE uint32_t add_relaxed(uint32_t* word, uint32_t value) { return atomicAdd(word, value); }
 
+EP_DEVICE void add_relaxed(uint64_t* word, uint64_t value) {
+  atomicAdd(reinterpret_cast<unsigned long long*>(word), value);
+}
+
 EP_DEVICE uint32_t add_acquire_release(uint32_t* word, uint32_t value) {
   uint32_t old;
   asm volatile("atom.acq_rel.gpu.global.add.u32 %0, [%1], %2;"

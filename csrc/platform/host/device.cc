@@ -45,7 +45,7 @@ const char* const kPlatform = "cpu";
 
 void use(int ordinal) { selected = ordinal; }
 
-Info prepare() { return {std::to_string(getpid()) + "-" + std::to_string(selected), 16}; }
+Info prepare() { return {std::to_string(getpid()) + "-" + std::to_string(selected), 16, true}; }
 
 std::string why_unreachable(const std::string&) { return ""; }
 
@@ -69,7 +69,7 @@ void release(char* memory) {
   close(mapping.file);
 }
 
-void upload(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
+void copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
 
 void* allocate_mapped(size_t bytes) { return std::calloc(bytes, 1); }
 

@@ -32,7 +32,8 @@ T exchange_relaxed(T* word, std::type_identity_t<T> value) {
   return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
 }
 
-inline uint32_t add_relaxed(uint32_t* word, uint32_t value) {
+template <class T>
+T add_relaxed(T* word, std::type_identity_t<T> value) {
   return __atomic_fetch_add(word, value, __ATOMIC_RELAXED);
 }
 
