@@ -11,6 +11,7 @@ import jax
 import pytest
 
 from jax_ep import launch
+from tests import quick_compiles
 
 pytest.register_assert_rewrite("tests.contract")
 
@@ -19,6 +20,7 @@ DISTRIBUTED = bool(os.environ.get("JAX_COORDINATOR_ADDRESS"))
 # Several workers or ranks may share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ["JAX_EP_NAN_TAIL"] = "1"
+quick_compiles.enable()
 jax.config.update("jax_num_cpu_devices", 1 if DISTRIBUTED else 8)
 
 hypothesis.settings.register_profile(
