@@ -112,9 +112,13 @@ def is_addressable(device: Any) -> bool:
         return False
 
 
+def platform_of(device: Any) -> str:
+    """As JAX names it, but "cuda" for NVIDIA's GPUs, which JAX does not tell from others."""
+    return "cuda" if "cuda" in device.client.platform_version.lower() else str(device.platform)
+
+
 def _describe(device: Any) -> dict[str, Any]:
-    is_cuda = "cuda" in device.client.platform_version.lower()
-    if ("cuda" if is_cuda else device.platform) != _native.PLATFORM:
+    if platform_of(device) != _native.PLATFORM:
         raise KernelsUnavailable(
             f"the kernels need NVIDIA GPUs, and the group is on {device.device_kind}; "
             "install jax[cuda13] or jax[cuda12] on a machine that has one"

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_ep import _native
-from jax_ep._runtime import nodes
+from jax_ep._runtime import members, nodes
 from jax_ep._runtime.meeting import Meeting
 from jax_ep.doctor._report import Finding, counted
 from jax_ep.launch._devices import count_gpus
@@ -32,20 +32,20 @@ class Hardware:
         except LaunchError as error:
             yield Finding(
                 "devices",
-                "warning" if _cuda_is_excluded() else "problem",
+                "warning" if cuda_is_excluded() else "problem",
                 str(error).partition(". To do without")[0],
                 "see what nvidia-smi says; after a driver upgrade, reboot",
             )
 
     def devices(self) -> Iterator[Finding]:
         own = jax.local_devices()
-        self.gpus = [d for d in own if "cuda" in d.client.platform_version.lower()]
+        self.gpus = [d for d in own if members.platform_of(d) == "cuda"]
         for kind, count in collections.Counter(map(_kind, own)).items():
             yield Finding("devices", "ok", f"{count} x {kind}")
         if not self.driver_gpus or self.gpus:
             return
         text = f"the driver has {counted(self.driver_gpus, 'GPU')}, and JAX uses none"
-        if _cuda_is_excluded():
+        if cuda_is_excluded():
             yield Finding("devices", "warning", text, "unset JAX_PLATFORMS")
         else:
             fix = (
@@ -140,7 +140,7 @@ def _kind(device: Any) -> str:
     return str(device.device_kind) + (f" (compute capability {capability})" if capability else "")
 
 
-def _cuda_is_excluded() -> bool:
+def cuda_is_excluded() -> bool:
     platforms = os.environ.get("JAX_PLATFORMS")
     return bool(platforms) and not {"cuda", "gpu"} & set(str(platforms).split(","))
 
