@@ -9,12 +9,14 @@ from jax_ep._grouped_matmul import grouped_matmul
 from jax_ep._layout import dispatch_layout
 from jax_ep._memory import estimate_memory
 from jax_ep._mesh import make_mesh
+from jax_ep._placement import Placement, move_experts
 from jax_ep._plan import Plan
 
 __all__ = [
     "FP8",
     "Group",
     "PerSlot",
+    "Placement",
     "Plan",
     "Quantized",
     "combine",
@@ -25,5 +27,6 @@ __all__ = [
     "grouped_matmul",
     "make_mesh",
     "make_plan",
+    "move_experts",
     "redispatch",
 ]
