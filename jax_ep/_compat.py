@@ -4,6 +4,7 @@ from typing import Any
 
 from jax._src import distributed
 from jax._src.ad_checkpoint import name_p
+from jax._src.config import _check_vma
 from jax._src.core import NamedAxisEffect
 from jax._src.dispatch import apply_primitive
 from jax.interpreters import ad
@@ -17,3 +18,8 @@ ad.primitive_transposes.setdefault(name_p, lambda ct, x, *, name: [ct])
 def distributed_client() -> Any:
     """The key-value store of `jax.distributed`, or None before it is initialised."""
     return distributed.global_state.client
+
+
+def without_vma_check() -> Any:
+    """A context in which tracing does not track which manual axes a value varies over."""
+    return _check_vma(False)
