@@ -10,7 +10,7 @@ from typing import Any
 from jax.sharding import AbstractMesh, Mesh
 
 from jax_ep import _checks
-from jax_ep._runtime import Link, Topology, open_backend
+from jax_ep._runtime import Link, Settings, Topology, open_backend
 
 DEFAULT_HEAP_BYTES = 64 * 2**20
 MIN_HEAP_BYTES = 64 * 2**10
@@ -39,6 +39,10 @@ class Group:
       heap_bytes: the staging memory of each rank on the cuda backend, 64 MiB by default. Calls
         of any size stream through it.
       timeout: the seconds that a rank waits for another on the cuda backend.
+      sms: the most SMs that a rank's kernels take. By default 32, and with `overlap` no more than
+        leaves three quarters of the GPU free.
+      overlap: runs the cuda backend's exchanges on a stream of their own, beside whatever else in
+        the program does not depend on them.
     """
 
     def __init__(
@@ -49,8 +53,11 @@ class Group:
         backend: str = "auto",
         heap_bytes: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        sms: int | None = None,
+        overlap: bool = False,
     ) -> None:
-        self._open(Topology.of_mesh(mesh, axis), backend, heap_bytes, timeout)
+        self._mesh: Mesh | AbstractMesh | None = mesh
+        self._open(Topology.of_mesh(mesh, axis), backend, heap_bytes, timeout, sms, overlap)
 
     @classmethod
     def local(
@@ -61,13 +68,25 @@ class Group:
         backend: str = "auto",
         heap_bytes: int | None = None,
         timeout: float = DEFAULT_TIMEOUT,
+        sms: int | None = None,
+        overlap: bool = False,
     ) -> Group:
         """Ranks that all live on the default device. Call the ops in `jax.vmap(axis_name=axis)`."""
         group = cls.__new__(cls)
-        group._open(Topology.of_one_device(num_ranks, axis), backend, heap_bytes, timeout)
+        group._mesh = None
+        topology = Topology.of_one_device(num_ranks, axis)
+        group._open(topology, backend, heap_bytes, timeout, sms, overlap)
         return group
 
-    def _open(self, topology: Topology, backend: str, heap_bytes: int | None, timeout: Any) -> None:
+    def _open(
+        self,
+        topology: Topology,
+        backend: str,
+        heap_bytes: int | None,
+        timeout: Any,
+        sms: int | None,
+        overlap: bool,
+    ) -> None:
         backend = _checks.choice("backend", backend, ("auto", "cuda", "xla"))
         if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real):
             raise TypeError(
@@ -83,9 +102,12 @@ class Group:
         self._axes = topology.axes
         self._axis = topology.axes[0] if len(topology.axes) == 1 else topology.axes
         self._closed = False
-        self._heaps, self._links = open_backend(
-            topology, backend, resolve_heap_bytes(heap_bytes), float(timeout)
+        self._overlap = _checks.flag("overlap", overlap)
+        sms = None if sms is None else _checks.integer("sms", sms, 1)
+        settings = Settings(
+            backend, resolve_heap_bytes(heap_bytes), float(timeout), sms, self._overlap
         )
+        self._heaps, self._links = open_backend(topology, settings)
         if self._heaps is not None:
             weakref.finalize(self, setattr, self._heaps, "abandoned", True)
 

@@ -1,5 +1,6 @@
 """The exchanges as XLA custom calls. xla_ffi/handlers.cc is the other side."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -7,7 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jax_ep import _compat
 from jax_ep._spec import Spec, plan_scratch_words
+
+# All overlapping groups share it, so that exchanges run one at a time, in the program's order.
+_STREAM = 1
 
 
 class _CallSite:
@@ -56,6 +61,10 @@ def custom_call(
         for option in ("quantize", "dequantize", "power_of_two"):
             attributes[option] = getattr(manifest.cast, option, False)
 
+    overlap = spec.group._overlap
+    # XLA does not capture the gated targets in graphs, where a stream's order would be lost.
+    target = f"{heaps.native.TARGET_PREFIX}{name}{'_gated' * (heaps.gated or overlap)}"
+
     def call(*operands: jax.Array) -> Sequence[jax.Array]:
         if name.startswith("plan") and not attributes["has_rank"]:
             operands = operands[:-1]
@@ -64,9 +73,12 @@ def custom_call(
             *ranks, tokens, slots = operands[0].shape
             words = plan_scratch_words(tokens * slots, spec.group.size * spec.local_experts)
             scratch = [jax.ShapeDtypeStruct((*ranks, words), jnp.int32)]
-        handler = jax.ffi.ffi_call(
-            f"{heaps.native.TARGET_PREFIX}{name}{'_gated' * heaps.gated}", [*results, *scratch]
+        handler = functools.partial(
+            jax.ffi.ffi_call(target, [*results, *scratch]),
+            **{key: np.int64(value) for key, value in attributes.items()},
         )
-        return handler(*operands, **{k: np.int64(v) for k, v in attributes.items()})[: len(results)]
+        if overlap:
+            handler = _compat.on_stream(_STREAM, handler)
+        return handler(*operands)[: len(results)]
 
     return call

@@ -12,8 +12,8 @@ from jax_ep._runtime import nodes
 from jax_ep._runtime.meeting import Meeting
 from jax_ep._runtime.topology import Topology
 
-# The SMs that a rank takes at most. The rest stay free for NCCL and other streams.
-MAX_SMS = 32
+# The SMs that a rank takes unless told. The rest stay free for NCCL and other streams.
+DEFAULT_SMS = 32
 
 
 class Members:
@@ -66,7 +66,7 @@ class Members:
         machines = {d.process_index: self._gpus[d.id]["machine"] for d in self.topology.devices}
         return list(collections.Counter(machines.values()).values())
 
-    def sms_per_rank(self) -> int:
+    def sms_per_rank(self, budget: int | None, overlap: bool) -> int:
         """Ranks wait for each other, so all that share a GPU must be resident at once."""
         uuids = [self._gpus[d.id]["uuid"] for ranks in self.topology.slices for d in ranks]
         sharers = collections.Counter(uuids)
@@ -75,7 +75,9 @@ class Members:
             raise KernelsUnavailable(
                 f"each rank needs an SM, and {max(sharers.values())} ranks share one GPU"
             )
-        return int(min(sms, MAX_SMS))
+        if budget is None:
+            budget = min(DEFAULT_SMS, max(sms // 4, 1)) if overlap else DEFAULT_SMS
+        return int(min(sms, budget))
 
     def check_reach(self) -> None:
         native = _native.load()

@@ -13,7 +13,7 @@ from jax_ep._native import KernelsUnavailable
 from jax_ep._runtime import nvshmem, peer
 from jax_ep._runtime.heaps import Heaps, reclaim
 from jax_ep._runtime.links import Link, cuda_links, xla_links
-from jax_ep._runtime.members import MAX_SMS, Members, is_addressable
+from jax_ep._runtime.members import DEFAULT_SMS, Members, is_addressable
 from jax_ep._runtime.topology import Topology
 
 # How many groups of each kind there have been, which tells their keys apart.
@@ -21,16 +21,25 @@ _made: collections.Counter[str] = collections.Counter()
 _warned: set[str] = set()
 
 
+class Settings(NamedTuple):
+    backend: str
+    heap_bytes: int
+    timeout: float
+    sms: int | None
+    overlap: bool
+
+
 class Opened(NamedTuple):
     heaps: Heaps | None  # None for the xla backend
     links: Callable[[], list[Link]]
 
 
-def open_backend(topology: Topology, backend: str, heap_bytes: int, timeout: float) -> Opened:
+def open_backend(topology: Topology, settings: Settings) -> Opened:
+    backend = settings.backend
     why = 'the group was made with backend="xla"' if backend == "xla" else "there are no GPUs"
     try:
         worth_trying = backend == "cuda" or _has_gpus(topology)
-        if worth_trying and (opened := _Opening(topology, backend, heap_bytes, timeout).run()):
+        if worth_trying and (opened := _Opening(topology, settings).run()):
             return opened
     except KernelsUnavailable as error:
         why = str(error)
@@ -47,11 +56,11 @@ def open_backend(topology: Topology, backend: str, heap_bytes: int, timeout: flo
 
 
 class _Opening:
-    def __init__(self, topology: Topology, backend: str, heap_bytes: int, timeout: float) -> None:
-        self.topology, self.backend = topology, backend
-        self.heap_bytes, self.timeout = heap_bytes, timeout
+    def __init__(self, topology: Topology, settings: Settings) -> None:
+        self.topology = topology
+        self.backend, self.heap_bytes, self.timeout, self.sms, self.overlap = settings
         self.ranks = math.prod(topology.sizes)
-        self.kind = repr((topology.axes, topology.sizes, topology.local, heap_bytes))
+        self.kind = repr((topology.axes, topology.sizes, topology.local, self.heap_bytes))
 
     def run(self) -> Opened | None:
         own = [device for device in self.topology.devices if is_addressable(device)]
@@ -60,13 +69,15 @@ class _Opening:
                 return None
             native = _native.load()
             return Opened(
-                self._heaps(native, _made[self.kind], [self._config(native, MAX_SMS, [])]), list
+                self._heaps(native, _made[self.kind], [self._config(native, DEFAULT_SMS, [])]), list
             )
         members = Members(self.topology, own, self.timeout)
         members.agree(
             {
                 "backend": self.backend,
                 "heap_bytes": self.heap_bytes,
+                "sms": self.sms,
+                "overlap": self.overlap,
                 "the axis": list(self.topology.axes),
                 "the ranks' device ids": [[d.id for d in ranks] for ranks in self.topology.slices],
             }
@@ -86,7 +97,7 @@ class _Opening:
             return _made[self.kind]
 
         number = max(members.together("ready", get_ready))
-        native, sms = load(), members.sms_per_rank()
+        native, sms = load(), members.sms_per_rank(self.sms, self.overlap)
         configs = {ranks: self._config(native, sms, node_of) for ranks, node_of in nodes.items()}
         heaps = self._heaps(native, number, list(configs.values()))
         _made[self.kind] = number + 1
