@@ -49,7 +49,7 @@ def move_experts(
         _check_leaf(paths[i], leaves[i], sources.shape)
     for i in chosen:
         leaves[i] = _moved(leaves[i], sources)
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _sources(old: Any, new: Any) -> np.ndarray | None:
@@ -109,13 +109,18 @@ def _check_leaf(path: str, leaf: Any, leading: tuple[int, ...]) -> None:
 def _moved(leaf: Any, sources: np.ndarray) -> Any:
     if not isinstance(leaf, jax.Array):
         return leaf[*np.indices(sources.shape, sparse=True)[:-1], sources]
-    named = leaf.sharding if isinstance(leaf.sharding, NamedSharding) else None
+    named = None
+    index: Any = sources
+    if isinstance(leaf.sharding, NamedSharding):
+        named = leaf.sharding
+        by_layer = NamedSharding(named.mesh, jax.P(*named.spec[: sources.ndim - 1]))
+        index = jax.make_array_from_callback(sources.shape, by_layer, sources.__getitem__)
     # Waiting keeps the scratch memory to one array's.
-    return _program(named, sources.ndim - 1)(leaf, sources).block_until_ready()
+    return _program(named, sources.ndim - 1)(leaf, index).block_until_ready()
 
 
 @functools.lru_cache(maxsize=64)
-def _program(sharding: NamedSharding | None, stacked: int) -> Callable[..., jax.Array]:
+def _program(sharding: NamedSharding | None, stacked: int) -> Any:
     spec = (*(sharding.spec if sharding else ()), *[None] * (stacked + 1))
 
     def move(own: jax.Array, sources: jax.Array) -> jax.Array:
@@ -128,11 +133,5 @@ def _program(sharding: NamedSharding | None, stacked: int) -> Callable[..., jax.
     if sharding is None:
         return jax.jit(move)
     specs = sharding.spec, jax.P(*spec[:stacked])
-
-    def on_mesh(array: jax.Array, sources: jax.Array) -> jax.Array:
-        return jax.shard_map(move, mesh=sharding.mesh, in_specs=specs, out_specs=specs[0])(
-            array, sources
-        )
-
-    shardings = sharding, NamedSharding(sharding.mesh, specs[1])
-    return jax.jit(on_mesh, in_shardings=shardings, out_shardings=sharding)
+    mapped = jax.shard_map(move, mesh=sharding.mesh, in_specs=specs, out_specs=sharding.spec)
+    return jax.jit(mapped, out_shardings=sharding)

@@ -68,7 +68,7 @@ def _deal(
     experts = np.full((len(nodes), homes + spare), -1)
     totals = np.zeros(len(nodes))
 
-    def put(expert: int, allowed: np.ndarray, start: int, stop: int) -> None:
+    def put(expert: Any, allowed: np.ndarray, start: int, stop: int) -> None:
         free = experts[:, start:stop] < 0
         allowed = allowed & free.any(axis=1)
         if allowed.any():
@@ -126,7 +126,8 @@ def _improve(
         if not allowed[peer, i, j] or change[peer, i, j] > -1e-6:
             return False
         experts[rank, i], experts[peer, j] = experts[peer, j], experts[rank, i]
-        with_rank[[rank, peer]] = products[experts[[rank, peer]]].sum(axis=1)
+        both = np.array([rank, peer])
+        with_rank[both] = products[experts[both]].sum(axis=1)
         return True
 
     for _ in range(_SWEEPS):
