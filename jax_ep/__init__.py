@@ -9,16 +9,21 @@ from jax_ep._grouped_matmul import grouped_matmul
 from jax_ep._layout import dispatch_layout
 from jax_ep._memory import estimate_memory
 from jax_ep._mesh import make_mesh
+from jax_ep._moe import MoEOptions, MoEStats, Router, Routing, moe
 from jax_ep._placement import Placement, move_experts
 from jax_ep._plan import Plan
 
 __all__ = [
     "FP8",
     "Group",
+    "MoEOptions",
+    "MoEStats",
     "PerSlot",
     "Placement",
     "Plan",
     "Quantized",
+    "Router",
+    "Routing",
     "combine",
     "dispatch",
     "dispatch_layout",
@@ -27,6 +32,7 @@ __all__ = [
     "grouped_matmul",
     "make_mesh",
     "make_plan",
+    "moe",
     "move_experts",
     "redispatch",
 ]

@@ -1,0 +1,7 @@
+"""The whole layer: routing, rounds of dispatch, experts and combine, and their sharding."""
+
+from jax_ep._moe.layer import MoEStats, moe
+from jax_ep._moe.options import MoEOptions
+from jax_ep._moe.router import Router, Routing
+
+__all__ = ["MoEOptions", "MoEStats", "Router", "Routing", "moe"]

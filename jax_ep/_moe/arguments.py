@@ -1,0 +1,108 @@
+"""Checks the layer's tokens and parameters, and puts them in one form."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from jax_ep import _checks
+from jax_ep._group import Group
+from jax_ep._moe import axes as _axes
+from jax_ep._moe.options import instance
+from jax_ep._moe.sharding import is_inside
+from jax_ep._spec import experts_per_rank
+
+
+def activations(x: Any) -> jax.Array:
+    array = jnp.asarray(x)
+    if array.dtype not in _checks.ROW_DTYPES:
+        raise TypeError(
+            f"expected x in bfloat16, float16 or float32, found {array.dtype}. Cast it with astype."
+        )
+    if array.ndim == 0 or array.shape[-1] == 0:
+        raise ValueError(
+            f"expected x of shape [..., H] with H >= 1, found {array.shape}. "
+            "Pass tokens with their channels last."
+        )
+    return array
+
+
+def tokens(x: Any, expert_ids: Any, weights: Any) -> list[jax.Array]:
+    """x, int32 ids and float32 weights, with the same leading axes."""
+    x, weights = activations(x), jnp.asarray(weights)
+    ids = expert_ids if hasattr(expert_ids, "dtype") else jnp.asarray(expert_ids)
+    if ids.ndim != x.ndim or ids.shape[:-1] != x.shape[:-1] or weights.shape != ids.shape:
+        raise ValueError(
+            f"expected expert_ids and weights of shape [..., K] for x of shape {x.shape}, found "
+            f"{ids.shape} and {weights.shape}. Pass K of each for every token."
+        )
+    flat = jax.ShapeDtypeStruct((math.prod(ids.shape[:-1]), ids.shape[-1]), ids.dtype)
+    jax.eval_shape(_checks.expert_ids, flat)
+    if not jnp.issubdtype(weights.dtype, jnp.floating):
+        raise TypeError(
+            f"expected weights of a float dtype, found {weights.dtype}. "
+            "Pass the router's scores, not its expert ids."
+        )
+    if ids.dtype.itemsize == 8:
+        # Narrowing would wrap 2**32 + 3 round to expert 3.
+        ids = ids.clip(0 if ids.dtype.kind == "u" else -1, _checks.INT32_MAX)
+    return [x, jnp.asarray(ids).astype(jnp.int32), weights.astype(jnp.float32)]
+
+
+def parameters(
+    params: Any, specs: Any, group: Group, num_experts: int, placement: Any
+) -> tuple[Any, Any]:
+    """The parameters with L experts for every rank, and a spec for each."""
+    inside, local = is_inside(group), experts_per_rank(num_experts, group.size)
+    ranks = 1 if inside else group.size
+    lengths = {ranks * local}
+    if placement is not None:
+        _check_placement(placement, group, num_experts)
+        lengths.add(placement.num_replicas // group.size * ranks)
+    elif not inside:
+        lengths.add(num_experts)
+
+    def checked(path: Any, array: Any, spec: Any) -> jax.Array:
+        name, array = f"params{jax.tree_util.keystr(path)}", jnp.asarray(array)
+        instance(f"the spec of {name}", spec, P, f"jax.P({group._axis!r})")
+        if not set(_axes.named_in(spec)) & set(group._axes):
+            return array
+        if _axes.entries(spec)[0] != group._axes:
+            raise ValueError(
+                f"expected the first axis of {name} to be split over {group._axis!r} alone, found "
+                f"{spec}. Put the experts first."
+            )
+        if array.ndim == 0 or len(array) not in lengths:
+            whose = "this rank's" if inside else "all"
+            raise ValueError(
+                f"expected {name} to hold {whose} experts, {' or '.join(map(str, sorted(lengths)))}"
+                f", on its first axis, found shape {array.shape}. Stack the experts' parameters, "
+                f"and inside a map split them over {group._axis!r}."
+            )
+        missing = ranks * local - len(array)
+        return (
+            jnp.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1)) if missing > 0 else array
+        )
+
+    specs = jax.tree.broadcast(P(group._axis) if specs is None else specs, params)
+    return jax.tree.map_with_path(checked, params, specs), specs
+
+
+def replicated(params: Any, specs: Any, placement: Any, group: Group) -> Any:
+    """One rank's parameters, with the replicas that a placement gives it."""
+    leaves, tree = jax.tree.flatten(params)
+    split = [group._axes[0] in _axes.named_in(spec) for spec in jax.tree.leaves(specs)]
+    pairs = list(zip(leaves, split, strict=True))
+    grown = iter(placement.replicate([leaf for leaf, s in pairs if s], group=group))
+    return tree.unflatten([next(grown) if s else leaf for leaf, s in pairs])
+
+
+def _check_placement(placement: Any, group: Group, num_experts: int) -> None:
+    found = placement.num_experts, placement.num_ranks
+    if found != (num_experts, group.size):
+        raise ValueError(
+            f"expected a placement of {num_experts} experts on {group.size} ranks, found "
+            f"{found[0]} on {found[1]}. Plan one for this layer and group."
+        )

@@ -1,0 +1,56 @@
+"""Small questions about named axes and partition specs."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec
+
+Axes = tuple[Any, ...]
+
+
+def ordered(axes: Iterable[Any]) -> Axes:
+    """A set's order differs between processes, and their programs must not."""
+    return tuple(sorted(set(axes), key=str))
+
+
+def is_bound(axis: Any) -> bool:
+    try:
+        jax.lax.axis_size(axis)
+    except NameError:
+        return False
+    return True
+
+
+def varying(array: Any) -> frozenset[Any]:
+    return jax.typeof(array).mat.varying
+
+
+def is_checked(axis: Any) -> bool:
+    """Whether types say what varies over a bound axis: not under vmap, nor without check_vma."""
+    return axis in varying(jax.lax.axis_index(axis))
+
+
+def vary(tree: Any, axes: Iterable[Any]) -> Any:
+    """Makes every leaf vary over those of `axes` that types track."""
+    tracked = set(filter(is_checked, axes))
+
+    def cast(array: Any) -> Any:
+        missing = ordered(tracked - varying(array))
+        return jax.lax.pcast(array, missing, to="varying") if missing else array
+
+    return jax.tree.map(cast, tree)
+
+
+def entries(spec: PartitionSpec, ndim: int = 0) -> list[Axes]:
+    """The axes that split each of at least `ndim` dimensions."""
+    found = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec]
+    return found + [()] * (ndim - len(found))
+
+
+def named_in(spec: PartitionSpec) -> Axes:
+    return tuple(axis for entry in entries(spec) for axis in entry)
+
+
+def restricted(spec: PartitionSpec, axes: Container[Any]) -> PartitionSpec:
+    return PartitionSpec(*(tuple(a for a in entry if a in axes) or None for entry in entries(spec)))

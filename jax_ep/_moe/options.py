@@ -1,0 +1,78 @@
+"""The settings that `moe` and `nn.MoE` share."""
+
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+from jax.sharding import PartitionSpec
+
+from jax_ep import _checks
+from jax_ep._fp8 import FP8
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class MoEOptions:
+    """How a layer moves its tokens.
+
+    Attributes:
+      capacity_factor: a rank's rows, as a multiple of what balanced routing sends it. `math.inf`
+        holds the worst case. None gives 1.75 if `dropless`, and the worst case if not or if that
+        is small.
+      dropless: whether slots beyond the capacity run in further rounds, or are dropped. Further
+        rounds allow first derivatives in reverse mode only.
+      weights_first: applies the router's weights to the experts' inputs, not their outputs.
+      token_spec: how the leading axes of x are split over the mesh. By default this is read from
+        x's type, and Auto axes split the first axis that they divide. Tokens that are not split
+        over the group's axis are shared out among its ranks.
+      overlap: splits the tokens in two, so that one half's exchanges run beside the other's
+        experts. None follows the group's `overlap`.
+      mode: as in `dispatch`.
+      precise: as in `combine`. It holds within each round.
+      fp8: as in `dispatch`.
+    """
+
+    capacity_factor: float | None = None
+    dropless: bool = True
+    weights_first: bool = False
+    token_spec: PartitionSpec | None = None
+    overlap: bool | None = None
+    mode: str = "auto"
+    precise: bool = False
+    fp8: FP8 | None = None
+
+    def __post_init__(self) -> None:
+        if self.capacity_factor is not None and self.capacity_factor != math.inf:
+            positive("capacity_factor", self.capacity_factor)
+        for name in ("dropless", "weights_first", "precise"):
+            _checks.flag(name, getattr(self, name))
+        if self.overlap is not None:
+            _checks.flag("overlap", self.overlap)
+        _checks.choice("mode", self.mode, ("auto", "throughput", "latency"))
+        if self.token_spec is not None:
+            instance("token_spec", self.token_spec, PartitionSpec, 'jax.P(("dp", "ep"))')
+        if self.fp8 is not None:
+            instance("fp8", self.fp8, FP8, "jax_ep.FP8()")
+            if self.weights_first and not self.fp8.dequantize:
+                raise ValueError(
+                    "expected rows that weights_first can scale, found FP8(dequantize=False). "
+                    "Pass FP8()."
+                )
+
+
+def positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"expected {name} to be a static number, found {type(value).__name__} {value}. "
+            "Pass a Python float."
+        )
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"expected {name} above 0, found {value}. Pass a positive number.")
+
+
+def instance(name: str, value: Any, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"expected {name} to be a {kind.__name__}, found {type(value).__name__}. "
+            f"Pass one such as {example}."
+        )

@@ -1,0 +1,165 @@
+"""Runs a function of one rank's tokens on global arrays, or inside the caller's own map.
+
+Every mesh axis is made manual, since XLA cannot partition an exchange or a grouped matmul.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jax_ep._group import Group
+from jax_ep._moe import axes as _axes
+from jax_ep._moe.axes import Axes
+
+# (tokens as [T, ...] arrays, parameters, axes) -> ([T, H], statistics reduced over those axes)
+PerRank = Callable[[Sequence[jax.Array], Any, Axes], tuple[jax.Array, Any]]
+
+
+def is_inside(group: Group) -> bool:
+    """Whether the caller has mapped over the group's ranks already."""
+    bound = [axis for axis in group._axes if _axes.is_bound(axis)]
+    if bound:
+        group._check_call("moe")
+    return bool(bound)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sharded:
+    """A per-rank function, with the specs of what it takes.
+
+    `specs` has one for each parameter. The function's output is summed over the axes that they
+    name beside the group's. Tokens are padded with -1 if they are integers, and else with zero.
+    """
+
+    function: PerRank
+    group: Group
+    specs: Any
+    token_spec: P | None
+
+    def __call__(self, tokens: Sequence[jax.Array], params: Any) -> tuple[jax.Array, Any]:
+        x, inside = tokens[0], is_inside(self.group)
+        self._check_axes(x)
+        replicated = self._replicated_axes(x) if inside else ()
+        if self.group._topology.local:
+            if inside:
+                return self._on_rank(tokens, params, replicated, ())
+            return jax.jit(self._under_vmap)(tokens, params)
+        context = jax.sharding.get_abstract_mesh()
+        mesh = context if context.manual_axes else self.group._mesh
+        free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
+        if not free:
+            return self._on_rank(tokens, params, replicated, ())
+        spec = self._split_tokens(x, mesh, free)
+        split = _axes.named_in(spec)
+        if not inside:
+            replicated = tuple(axis for axis in self.group._axes if axis not in split)
+        specs = [spec] * len(tokens), jax.tree.map(lambda s: _axes.restricted(s, free), self.specs)
+        mapped = jax.shard_map(
+            lambda tokens, params: self._on_rank(tokens, params, replicated, split),
+            mesh=mesh,
+            in_specs=specs,
+            out_specs=(spec, P()),
+            axis_names=frozenset(free if mesh.manual_axes else ()),
+            check_vma=all(map(_axes.is_checked, mesh.manual_axes)),
+        )
+
+        def reshard(array: jax.Array, spec: P) -> jax.Array:
+            wanted = NamedSharding(mesh, _axes.restricted(spec, mesh.explicit_axes))
+            return jax.sharding.reshard(array, wanted) if mesh.explicit_axes else array
+
+        # Jitted, because an eager shard_map compiles every operation by itself.
+        program = jax.jit(lambda *arrays: mapped(*jax.tree.map(reshard, arrays, specs)))
+        return program(list(tokens), params)
+
+    @property
+    def _tensor_axes(self) -> Axes:
+        named = {axis for spec in jax.tree.leaves(self.specs) for axis in _axes.named_in(spec)}
+        return _axes.ordered(named - set(self.group._axes))
+
+    def _check_axes(self, x: jax.Array) -> None:
+        spec, mesh = self.token_spec or P(), self.group._mesh
+        known = self.group._axes if mesh is None else mesh.axis_names
+        for axis in (*self._tensor_axes, *_axes.named_in(spec)):
+            if axis not in known and not _axes.is_bound(axis):
+                raise ValueError(
+                    f"expected the layer's specs to name axes of the group's mesh, {known}, found "
+                    f"{axis!r}. Make the group on the whole mesh."
+                )
+        if len(spec) >= x.ndim or set(_axes.named_in(spec)) & set(self._tensor_axes):
+            raise ValueError(
+                f"expected token_spec to split only the leading axes of x, {x.shape[:-1]}, and not "
+                f"over a tensor axis, {self._tensor_axes}; found {spec}. Leave those out."
+            )
+
+    def _replicated_axes(self, x: jax.Array) -> Axes:
+        """Inside the caller's map: the group's axes along which all ranks hold the same tokens."""
+        if self.token_spec is not None:
+            return tuple(a for a in self.group._axes if a not in _axes.named_in(self.token_spec))
+        same = [axis for axis in self.group._axes if axis not in _axes.varying(x)]
+        return tuple(filter(_axes.is_checked, same))
+
+    def _split_tokens(self, x: jax.Array, mesh: Any, free: Axes) -> P:
+        if self.token_spec is not None:
+            return _axes.restricted(self.token_spec, free)
+        usable = [axis for axis in free if axis not in self._tensor_axes]
+        typed = _axes.restricted(jax.typeof(x).sharding.spec, usable)
+        entries = _axes.entries(typed, x.ndim)[:-1]
+        for axis in usable:
+            for i, entry in enumerate(entries if axis in mesh.auto_axes else ()):
+                if x.size and x.shape[i] % math.prod(mesh.shape[a] for a in (*entry, axis)) == 0:
+                    entries[i] += (axis,)
+                    break
+        return P(*(entry or None for entry in entries))
+
+    def _on_rank(
+        self, tokens: Sequence[jax.Array], params: Any, replicated: Axes, split: Axes
+    ) -> tuple[jax.Array, Any]:
+        shape = tokens[0].shape[:-1]
+        if replicated:
+            rank, ranks = jax.lax.axis_index(replicated), jax.lax.axis_size(replicated)
+            tokens = [_shares(array, ranks)[rank] for array in tokens]
+        else:
+            tokens = [_shares(array, 1)[0] for array in tokens]
+        y, stats = self.function(tokens, params, _axes.ordered((*self.group._axes, *split)))
+        y = jax.lax.psum(y, self._tensor_axes)
+        if replicated:
+            to = "invarying" if _axes.is_checked(replicated[0]) else "varying"
+            y = jax.lax.all_gather(y, replicated, to=to)
+        return _joined(y, shape), stats
+
+    def _under_vmap(self, tokens: Sequence[jax.Array], params: Any) -> tuple[jax.Array, Any]:
+        ranks, axis = self.group.size, self.group._axis
+
+        def stack(array: jax.Array, spec: P) -> jax.Array:
+            split = axis in _axes.named_in(spec)
+            return array.reshape(ranks, len(array) // ranks, *array.shape[1:]) if split else array
+
+        in_axes = jax.tree.map(lambda spec: 0 if axis in _axes.named_in(spec) else None, self.specs)
+        y, stats = jax.vmap(
+            lambda tokens, params: self._on_rank(tokens, params, (), ()),
+            in_axes=(0, in_axes),
+            out_axes=(0, None),
+            axis_name=axis,
+        )([_shares(array, ranks) for array in tokens], jax.tree.map(stack, params, self.specs))
+        return _joined(y, tokens[0].shape[:-1]), stats
+
+
+def _shares(tokens: jax.Array, count: int) -> jax.Array:
+    """[..., N] -> [count, T, N], padded with masked tokens."""
+    total, width = math.prod(tokens.shape[:-1]), tokens.shape[-1]
+    each = -(-total // count)
+    fill = -1 if jnp.issubdtype(tokens.dtype, jnp.integer) else 0
+    padding = (0, count * each - total), (0, 0)
+    padded = jnp.pad(tokens.reshape(total, width), padding, constant_values=fill)
+    return padded.reshape(count, each, width)
+
+
+def _joined(shares: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    width = shares.shape[-1]
+    return shares.reshape(shares.size // width, width)[: math.prod(shape)].reshape(*shape, width)

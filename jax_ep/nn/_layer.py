@@ -1,0 +1,223 @@
+"""A router, its experts and a shared expert, as one module."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import PartitionSpec as P
+from jax.typing import ArrayLike, DTypeLike
+
+from jax_ep import _checks
+from jax_ep._group import Group
+from jax_ep._moe import arguments
+from jax_ep._moe.axes import Axes
+from jax_ep._moe.feed_forward import FeedForward
+from jax_ep._moe.layer import MoEStats, run_rounds
+from jax_ep._moe.options import MoEOptions, instance
+from jax_ep._moe.rounds import Round
+from jax_ep._moe.router import Router, token_mask
+from jax_ep._moe.sharding import Sharded
+from jax_ep.nn._params import Initializer, Maker, Weights
+
+_LECUN_NORMAL = nnx.initializers.lecun_normal()
+
+
+class SelectionBias(nnx.Variable[jax.Array]):
+    """The router's selection bias. It is no `nnx.Param`, so optimisers leave it alone."""
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Stats(MoEStats):
+    """`MoEStats`, with the `balance_loss` and `z_loss` of `Routing` over the same tokens."""
+
+    balance_loss: jax.Array
+    z_loss: jax.Array
+
+
+class MoE(nnx.Module):
+    """An expert-parallel feed-forward layer. By default it drops nothing.
+
+    Parameters are created on the group's mesh. `router_kernel` is [H, E], `experts.w_in` is
+    [R·L, H, 2, F] with the gate first ([R·L, H, 1, F] if not gated), and `experts.w_out` is
+    [R·L, F, H]. `shared` has the same two without the first axis.
+
+    Args:
+      hidden: H, the width of the tokens.
+      intermediate: F, the width inside an expert.
+      num_experts: E.
+      router: how logits become expert ids and weights.
+      group: the ranks that hold the experts.
+      rngs: for the parameters.
+      options: the capacity, and how tokens are split and sent.
+      activation: applied to the gate, or if there is none to the first matmul's result.
+      gated: True gives `activation(gate) * up`. A function of (gate, up) replaces that.
+      use_bias: adds `router_bias`, `experts.b_in` and `experts.b_out`.
+      selection_bias: adds a `SelectionBias` of that name, which `update_bias` trains.
+      shared_intermediate: the width inside an expert that every token passes; 0 for none.
+      shared_gate: scales the shared expert by the sigmoid of x times `shared_gate`, [H, 1].
+      latent: the width that routed experts work at, between `latent_in` and `latent_out`.
+      tensor_axis: the mesh axis that F is split over.
+      fsdp_axis: the mesh axis that the experts' H is stored split over, and gathered for use.
+      dtype: of the experts' arithmetic and the output; by default x's. The router uses float32.
+      param_dtype: of the parameters.
+      kernel_init: initialises each matrix.
+    """
+
+    def __init__(
+        self,
+        hidden: int,
+        intermediate: int,
+        num_experts: int,
+        *,
+        router: Router,
+        group: Group,
+        rngs: nnx.Rngs,
+        options: MoEOptions = MoEOptions(),  # noqa: B008 (it is frozen)
+        activation: Callable[[jax.Array], jax.Array] = jax.nn.silu,
+        gated: bool | Callable[[jax.Array, jax.Array], jax.Array] = True,
+        use_bias: bool = False,
+        selection_bias: bool = False,
+        shared_intermediate: int = 0,
+        shared_gate: bool = False,
+        latent: int | None = None,
+        tensor_axis: str | None = None,
+        fsdp_axis: str | None = None,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: Initializer = _LECUN_NORMAL,
+    ) -> None:
+        instance("router", router, Router, "jax_ep.Router(top_k=8)")
+        instance("group", group, Group, "jax_ep.Group(mesh, axis)")
+        instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
+        self.hidden = _checks.integer("hidden", hidden, 1)
+        self.num_experts = _checks.integer("num_experts", num_experts, 1, 2**24)
+        router._check_experts(num_experts)
+        width = hidden if latent is None else _checks.integer("latent", latent, 1)
+        intermediate = _checks.integer("intermediate", intermediate, 1)
+        _checks.integer("shared_intermediate", shared_intermediate, 1 if shared_gate else 0)
+        if options.fp8 is not None and not options.fp8.dequantize:
+            raise ValueError(
+                "expected rows that grouped_matmul can take, found FP8(dequantize=False). Pass "
+                "FP8(), or give an FP8 matmul to jax_ep.moe."
+            )
+        self.router, self.group, self.options, self.dtype = router, group, options, dtype
+        self._network = FeedForward(activation, gated, tensor_axis)
+        self._maker = maker = Maker(group, kernel_init, param_dtype, tensor_axis, fsdp_axis)
+
+        parts = 2 if gated else 1
+        self.router_kernel = maker.param("router_kernel", (hidden, num_experts), rngs.params())
+        self.experts = Weights(maker, (width, parts, intermediate), num_experts, use_bias, rngs)
+        if use_bias:
+            self.router_bias = maker.param("router_bias", (num_experts,), None)
+        if selection_bias:
+            # Steps of 1e-3 would be lost in bfloat16.
+            zeros = maker.array("selection_bias", (num_experts,), None).astype(jnp.float32)
+            self.selection_bias = SelectionBias(zeros)
+        if shared_intermediate:
+            self.shared = Weights(maker, (hidden, parts, shared_intermediate), None, False, rngs)
+        if shared_gate:
+            self.shared_gate = maker.param("shared_gate", (hidden, 1), rngs.params())
+        if latent is not None:
+            self.latent_in = maker.param("latent_in", (hidden, latent), rngs.params())
+            self.latent_out = maker.param("latent_out", (latent, hidden), rngs.params())
+
+    def __call__(
+        self, x: ArrayLike, mask: ArrayLike | None = None, *, placement: Any = None
+    ) -> tuple[jax.Array, Stats]:
+        """Maps [..., H] tokens, global or one rank's, to [..., H].
+
+        Args:
+          x: the tokens.
+          mask: bool[...], False for padding. Such tokens may hold NaN. They give zeros, and count
+            in no statistic.
+          placement: a `Placement`, with `experts` in its order.
+        """
+        x = arguments.activations(x)
+        if x.shape[-1] != self.hidden:
+            raise ValueError(
+                f"expected x of shape [..., {self.hidden}], found {x.shape}. "
+                "Pass tokens with all their channels, last."
+            )
+        dtype = jnp.dtype(self.dtype or x.dtype)
+        params = nnx.to_pure_dict(nnx.state(self, (nnx.Param, SelectionBias)))
+        for name in params.keys() & {"experts", "shared", "latent_in", "latent_out"}:
+            # Before FSDP gathers them.
+            params[name] = jax.tree.map(lambda array: array.astype(dtype), params[name])
+        specs = _specs(dataclasses.replace(self._maker, fsdp_axis=None), params)
+        arguments.parameters(
+            params["experts"], specs["experts"], self.group, self.num_experts, placement
+        )
+
+        def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, Stats]:
+            return self._on_rank(*tokens, *given, specs, dtype, axes)
+
+        whole = jax.tree.map(lambda _: P(), placement)
+        sharded = Sharded(on_rank, self.group, (specs, whole), self.options.token_spec)
+        return sharded([x, token_mask(mask, x)[..., None]], (params, placement))
+
+    def update_bias(self, load: ArrayLike, rate: ArrayLike = 1e-3) -> None:
+        """Applies `Router.update_bias` to the selection bias. Call it once for each step."""
+        if not hasattr(self, "selection_bias"):
+            raise ValueError(
+                "expected a layer with a selection bias, found none. Pass selection_bias=True."
+            )
+        self.selection_bias[...] = self.router.update_bias(self.selection_bias[...], load, rate)
+
+    def partition_specs(self) -> nnx.State:
+        """A `PartitionSpec` for each variable of `nnx.state(self)`: how it is stored."""
+        return _specs(self._maker, nnx.state(self))
+
+    def _on_rank(
+        self,
+        x: jax.Array,
+        real: jax.Array,
+        params: dict[str, Any],
+        placement: Any,
+        specs: dict[str, Any],
+        dtype: jnp.dtype,
+        axes: Axes,
+    ) -> tuple[jax.Array, Stats]:
+        x = jnp.where(real, x, 0)
+        with jax.named_scope("router"):
+            logits = _exact_dot(x, params["router_kernel"]) + params.get("router_bias", 0)
+            bias = params.get("selection_bias")
+            routing = self.router(logits, bias=bias, mask=real[:, 0], axis_name=axes)
+        x = x.astype(dtype)
+
+        @jax.named_scope("shared_expert")
+        def shared() -> jax.Array:
+            y = self._network.dense(params["shared"], x)
+            if "shared_gate" in params:
+                y *= jax.nn.sigmoid(_exact_dot(x, params["shared_gate"])).astype(dtype)
+            return jnp.where(real, y, 0)
+
+        latent, experts = "latent_in" in params, self._network.grouped
+        y, stats = run_rounds(
+            Round(self.group, self.num_experts, experts, self.options, unique_ids=True),
+            (x @ params["latent_in"] if latent else x, routing.expert_ids, routing.weights),
+            params["experts"],
+            placement,
+            specs["experts"],
+            axes,
+            shared if "shared" in params and not latent else None,
+        )
+        if latent:
+            y = y @ params["latent_out"] + (shared() if "shared" in params else 0)
+        return y, Stats(**vars(stats), balance_loss=routing.balance_loss, z_loss=routing.z_loss)
+
+
+def _specs(maker: Maker, tree: Any) -> Any:
+    def spec(path: Any, _: Any) -> P:
+        names = [key.key for key in path if isinstance(key, jax.tree_util.DictKey)]
+        return maker.spec(names[-1], stacked=names[0] == "experts")
+
+    return jax.tree.map_with_path(spec, tree)
+
+
+def _exact_dot(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """In float32 proper: a GPU's default rounds operands to ten bits, which flips close choices."""
+    return jnp.dot(x, kernel, precision="highest", preferred_element_type=jnp.float32)
