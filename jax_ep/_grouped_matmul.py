@@ -1,25 +1,22 @@
-"""`grouped_matmul` and its JAX rules.
+"""`grouped_matmul`: its contract and the checks of its arguments."""
 
-Two bilinear primitives, the product and its weight gradient, transpose into each other, so
-derivatives of every order need no further code.
-"""
-
-import functools
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import ShapedArray
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep import _debug, _grouped_tiles
-from jax_ep._tracing import detached_if_empty, one_by_one, vary_together
+from jax_ep import _debug
+from jax_ep._grouped.primitives import product_p
+from jax_ep._tracing import detached_if_empty, vary_together
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
+
+# Jitted so that eager vmap and grad reuse their compiled programs from call to call.
+_product = jax.jit(
+    product_p.bind, static_argnames=("dtype", "precision", "transposed", "zero_tail")
+)
 
 
 def grouped_matmul(
@@ -36,6 +33,7 @@ def grouped_matmul(
     Rows after the last group are ignored, NaN or not, forward and in both gradients. An expert
     with no rows gets a zero weight gradient. There is no communication, so this also works
     outside `shard_map` and `vmap`, on arrays that are not split over an explicit mesh axis.
+    docs/grouped-matmul.md says which kernel runs on which device.
 
     Example:
         >>> rows = jnp.array([[1.0], [2.0], [3.0], [jnp.nan]])
@@ -51,6 +49,7 @@ def grouped_matmul(
         preferred_element_type: the result's dtype; by default that of `rows @ w`.
         precision: as for `jax.lax.dot_general`.
         zero_tail: whether the result's rows after the last group are zero or unspecified.
+            Those of the gradient for `rows` are zero either way.
 
     Returns:
         `[N, B]`.
@@ -68,7 +67,15 @@ def grouped_matmul(
 
     # The transpose of this sums a replicated w's gradient.
     rows, w, group_sizes = vary_together(detached_if_empty(rows), w, group_sizes.astype(jnp.int32))
-    out = _product(rows, w, group_sizes, dtype=dtype, precision=precision)
+    out = _product(
+        rows,
+        w,
+        group_sizes,
+        dtype=dtype,
+        precision=precision,
+        transposed=False,
+        zero_tail=bool(zero_tail),
+    )
     tail = _debug.tail_value(dtype, zero_tail)
     if tail != 0:
         in_group = jnp.arange(rows.shape[0]) < jnp.maximum(group_sizes, 0).sum()
@@ -139,86 +146,3 @@ def _result_dtype(
             f"{jnp.dtype(preferred)}. Convert the result instead."
         )
     return jax.dtypes.canonicalize_dtype(preferred)
-
-
-def _bilinear_primitive(
-    name: str,
-    compute: Callable[..., jax.Array],
-    result_shape: Callable[[ShapedArray, ShapedArray, ShapedArray], tuple[int, ...]],
-) -> Primitive:
-    """A primitive of `(a, b, group_sizes)`, linear in `a` and in `b`, lacking only a transpose."""
-    primitive = Primitive(name)
-
-    def abstract_eval(
-        a: ShapedArray, b: ShapedArray, sizes: ShapedArray, *, dtype: jnp.dtype, **_: Any
-    ) -> ShapedArray:
-        sharding = a.sharding.update(spec=jax.P())
-        return a.update(
-            shape=result_shape(a, b, sizes), dtype=dtype, weak_type=False, sharding=sharding
-        )
-
-    def batch(
-        args: Sequence[jax.Array], axes: Sequence[int | None], **params: Any
-    ) -> tuple[jax.Array, int]:
-        # One element at a time: a batched loop would run as long as the fullest element for all
-        # of them, and select over the whole result at every tile.
-        return one_by_one(functools.partial(primitive.bind, **params), args, axes), 0
-
-    primitive.def_impl(jax.jit(compute, static_argnames=("dtype", "precision")))
-    primitive.def_abstract_eval(abstract_eval)
-    mlir.register_lowering(primitive, mlir.lower_fun(compute, multiple_results=False))
-    batching.primitive_batchers[primitive] = batch
-    ad.defjvp(
-        primitive,
-        lambda da, a, b, sizes, **params: primitive.bind(da, b, sizes, **params),
-        lambda db, a, b, sizes, **params: primitive.bind(a, db, sizes, **params),
-        None,
-    )
-    return primitive
-
-
-_product_p = _bilinear_primitive(
-    "grouped_matmul",
-    _grouped_tiles.apply_experts,
-    lambda rows, w, sizes: (rows.shape[0], w.shape[2]),
-)
-_outer_p = _bilinear_primitive(
-    "grouped_outer_product",
-    _grouped_tiles.sum_outer_products,
-    lambda left, right, sizes: (sizes.shape[0], left.shape[1], right.shape[1]),
-)
-
-# Jitted so that eager vmap and grad reuse their compiled loops from call to call.
-_product = jax.jit(_product_p.bind, static_argnames=("dtype", "precision"))
-
-
-def _transpose_product(
-    ct: Any, rows: Any, w: Any, sizes: jax.Array, *, dtype: jnp.dtype, precision: lax.PrecisionLike
-) -> tuple[jax.Array | None, ...]:
-    if isinstance(ct, ad.Zero):
-        return None, None, None
-    if ad.is_undefined_primal(rows):
-        d_rows = _product_p.bind(ct, w.mT, sizes, dtype=rows.aval.dtype, precision=precision)
-        return d_rows, None, None
-    return None, _outer_p.bind(rows, ct, sizes, dtype=w.aval.dtype, precision=precision), None
-
-
-def _transpose_outer(
-    ct: Any,
-    left: Any,
-    right: Any,
-    sizes: jax.Array,
-    *,
-    dtype: jnp.dtype,
-    precision: lax.PrecisionLike,
-) -> tuple[jax.Array | None, ...]:
-    if isinstance(ct, ad.Zero):
-        return None, None, None
-    if ad.is_undefined_primal(left):
-        d_left = _product_p.bind(right, ct.mT, sizes, dtype=left.aval.dtype, precision=precision)
-        return d_left, None, None
-    return None, _product_p.bind(left, ct, sizes, dtype=right.aval.dtype, precision=precision), None
-
-
-ad.primitive_transposes[_product_p] = _transpose_product
-ad.primitive_transposes[_outer_p] = _transpose_outer

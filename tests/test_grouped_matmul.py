@@ -263,19 +263,13 @@ class TransformationsTest(parameterized.TestCase):
             out = jax.shard_map(grouped_matmul, out_specs=P("ep"))(*jax.device_put(flat, P("ep")))
         assert_close(np.reshape(np.asarray(out), (2, ROWS, 7)), jax.vmap(dense)(*args))
 
-    @parameterized.parameters("cuda", "tpu")
-    def test_lowers_for_accelerators(self, platform):
-        rows, w, ct = (jnp.asarray(x, jnp.bfloat16) for x in operands())
-        traced = jax.jit(value_and_vjp).trace(rows, w, SIZES, ct)
-        text = traced.lower(lowering_platforms=(platform,)).as_text()
-        self.assertEqual(text.count("stablehlo.dot_general"), 3)
-
     def test_follows_the_default_precision(self):
         def product(rows, w):
             with jax.default_matmul_precision("highest"):
                 return _grouped_matmul.grouped_matmul(rows, w, SIZES)
 
-        self.assertIn("HIGHEST", jax.jit(product).lower(*operands()[:2]).as_text())
+        traced = jax.jit(product).trace(*operands()[:2])
+        self.assertIn("HIGHEST", traced.lower(lowering_platforms=("cpu",)).as_text())
 
 
 class ErrorsTest(parameterized.TestCase):

@@ -1,0 +1,1 @@
+"""What runs under `grouped_matmul`: its primitives, and one module for each path."""
