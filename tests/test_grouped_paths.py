@@ -1,5 +1,6 @@
 """The GPU kernels under `grouped_matmul`, and the choice between them."""
 
+import functools
 import os
 import re
 from unittest import mock
@@ -40,6 +41,7 @@ class KernelsTest(Case):
         if CAPABILITY is None or CAPABILITY < 8 or (path == "hopper" and CAPABILITY != 9):
             self.skipTest(f"needs a GPU that has the {path} path")
         self.start_from(path)
+        self.enter_context(mock.patch("jax_ep._grouped.hopper_pipeline._WAVES", 1))
         sizes, rng = np.array(sizes, np.int32), np.random.default_rng(0)
         shapes = (n, a), (sizes.shape[1], a, b), (n, b)
         rows, w, ct = (rng.integers(-2, 3, (len(sizes), *s)).astype(np.float32) for s in shapes)
@@ -60,9 +62,12 @@ class KernelsTest(Case):
             operands[shared], in_axes[shared] = operands[shared][0], None
             expected[1 + shared] = expected[1 + shared].astype(np.float32).sum(0).astype(dtype)
 
-        run = jax.jit(lambda *args: value_and_vjp(*args, tuple(in_axes), **options))
+        run = functools.partial(value_and_vjp, in_axes=tuple(in_axes), **options)
+        if options:
+            mesh = Mesh(np.array(jax.devices()[:1]), ("ep",))
+            run = jax.shard_map(run, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
         with self.assertLogs(LOGGER, "INFO") as logs:
-            found = run(*(x.astype(dtype) for x in operands), sizes, ct.astype(out_dtype))
+            found = jax.jit(run)(*(x.astype(dtype) for x in operands), sizes, ct.astype(out_dtype))
         self.assert_took(logs, path, *(["triton"] if out_dtype != dtype else []))
         found = [np.array(x, np.float32) for x in found]
         if not options.get("zero_tail", True):
@@ -72,11 +77,12 @@ class KernelsTest(Case):
 
     @parameterized.product(
         [
+            # Widths that are no multiple of a tile's: a store past a row's end would hit the next.
             {"n": 1500, "a": 320, "b": 448, "sizes": [[127, 129, 0, 64, 1, 2, 63, 700]]},
             {"n": 5, "a": 100, "b": 7, "sizes": [[1, 0, 3], [0, 5, 0], [0, 0, 0]]},
             {"n": 512, "a": 64, "b": 2880, "sizes": [[256, 256], [0, 512]]},
             # More tiles than blocks, so that each block takes several.
-            {"n": 6000, "a": 512, "b": 1024, "sizes": [[0, 1, 200, 450] * 8] * 8},
+            {"n": 1600, "a": 192, "b": 512, "sizes": [[0, 1, 40, 140] * 8] * 8},
         ],
         path=["hopper", "triton"],
     )

@@ -27,7 +27,8 @@ _LOADER = 2
 # The grid has this many blocks for each SM. With one, a block that found its SM taken by another
 # stream would run after all the others and double the time.
 _WAVES = 8
-_SEMANTICS = plgpu.LoweringSemantics.Lane
+# From JAX 0.12 on, a store with bank conflicts has to be asked for.
+_unoptimized_store = getattr(plgpu, "store", None)
 
 
 class Tile(NamedTuple):
@@ -67,7 +68,8 @@ class _Ring(NamedTuple):
 
 def run(job: Job, table: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
     """Computes every tile of the job."""
-    blocks = min(job.most_tiles, _WAVES * getattr(jax.local_devices()[0], "core_count", 132))
+    sms = getattr(jax.local_devices()[0], "core_count", 132)  # Any number gives the same result.
+    blocks = min(job.most_tiles, _WAVES * sms)
     stages = _STAGE_BYTES // ((HEIGHT + job.width) * DEPTH * a.dtype.itemsize)
     a_block = (DEPTH, HEIGHT) if job.a_transposed else (HEIGHT, DEPTH)
     b_block = (job.width, DEPTH) if job.b_transposed else (DEPTH, job.width)
@@ -118,7 +120,7 @@ def run(job: Job, table: jax.Array, a: jax.Array, b: jax.Array) -> jax.Array:
         thread_name="role",
         kernel_name=job.name,
         compiler_params=plgpu.CompilerParams(
-            lowering_semantics=_SEMANTICS, reduction_scratch_bytes=0
+            lowering_semantics=plgpu.LoweringSemantics.Lane, reduction_scratch_bytes=0
         ),
     )(table, a, b)
 
@@ -214,25 +216,31 @@ def _store(
     column: jax.Array,
     rows: tuple[jax.Array, ...] | None,
 ) -> None:
-    """Stores `values`, or a range of their rows. The copy engine skips what is outside `out`."""
+    """Stores `values`, or a range of their rows, as far as they are inside `out`."""
     swizzled, plain = buffers
     width = plain.shape[-1]
 
-    def through(staging: Ref, pieces: list[tuple[Any, int, jax.Array | None]]) -> None:
+    def through(staging: Ref, pieces: list[tuple[Any, int, jax.Array | bool]]) -> None:
         for index, first in enumerate(range(0, values.shape[1], width)):
             # A tile has an even number of chunks, so the buffers alternate across tiles too.
             buffer = staging.at[half, index % 2]
             plgpu.wait_smem_to_gmem(1, wait_read_only=True)
-            buffer[...] = values[:, first : first + width].astype(out.dtype)
+            chunk = values[:, first : first + width].astype(out.dtype)
+            if staging is plain and _unoptimized_store:
+                _unoptimized_store(buffer, chunk, optimized=False)
+            else:
+                buffer[...] = chunk
             plgpu.commit_smem()
+            # Pallas checks bounds on loads, but not on all stores. A chunk is wholly in or out.
+            inside = (row < out.shape[0]) & (column + first < out.shape[1])
             for start, length, wanted in pieces:
                 target = out.at[pl.ds(row + start, length), pl.ds(column + first, width)]
                 source = buffer.at[pl.ds(start, length)]
-                plgpu.copy_smem_to_gmem(source, target, predicate=wanted, commit_group=False)
+                plgpu.copy_smem_to_gmem(source, target, inside & wanted, commit_group=False)
             plgpu.commit_smem_to_gmem_group()
 
     def whole() -> None:
-        through(swizzled, [(0, _HALF, None)])
+        through(swizzled, [(0, _HALF, True)])
 
     if rows is None:
         whole()

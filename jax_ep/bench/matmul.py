@@ -9,6 +9,7 @@ import functools
 import statistics
 import sys
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -94,16 +95,18 @@ def _operands(flags: argparse.Namespace) -> tuple[jax.Array, ...]:
     )
 
 
-def _seconds(function: Callable[..., jax.Array], operands: Any, check: int | None) -> float:
-    def one_rank(*args: jax.Array) -> jax.Array:  # lax.ragged_dot's gradients have no vmap rule.
+def _compile(function: Callable[..., jax.Array], operands: Any) -> Callable[[], jax.Array]:
+    def one_rank(*args: jax.Array) -> jax.Array:  # The rivals are not made for vmap.
         return function(*(x[0] for x in args))[None]
 
-    compiled = jax.jit(jax.vmap(function) if len(operands[0]) > 1 else one_rank)
-    if check is not None:
-        error = jax.vmap(functools.partial(_error, check))(compiled(*operands), *operands).max()
-        if not error < 2**-7:
-            sys.exit(f"Wrong {_PASSES[check]}: the relative error is {error}.")
-    return statistics.median(sample(lambda: compiled(*operands), _ROOM))
+    program = jax.jit(jax.vmap(function) if len(operands[0]) > 1 else one_rank)
+    return functools.partial(program.lower(*operands).compile(), *operands)
+
+
+def _check(name: str, which: int, found: jax.Array, operands: Any) -> None:
+    error = jax.vmap(functools.partial(_error, which))(found, *operands).max()
+    if not error < 2**-7:
+        sys.exit(f"{name}, {_PASSES[which]}: wrong result, with a relative error of {error}.")
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -149,12 +152,18 @@ def main(argv: list[str] | None = None) -> None:
     ours = functools.partial(jax_ep.grouped_matmul, zero_tail=False)
     contenders = {_DENSE: _passes(_dense), "grouped_matmul": _passes(ours)}
     contenders |= {name: _RIVALS[name]() for name in flags.rivals}
+    with ThreadPoolExecutor() as pool:
+        programs = {
+            name: [pool.submit(_compile, f, real if name == _DENSE else operands) for f in passes]
+            for name, passes in contenders.items()
+        }
     seconds: dict[str, list[float]] = {}
-    for name, passes in contenders.items():
-        seconds[name] = [
-            _seconds(f, real, None) if name == _DENSE else _seconds(f, operands, which)
-            for which, f in enumerate(passes)
-        ]
+    for name, futures in programs.items():
+        calls = [future.result() for future in futures]
+        if name != _DENSE:
+            for which, call in enumerate(calls):
+                _check(name, which, call(), operands)
+        seconds[name] = [statistics.median(sample(call, _ROOM)) for call in calls]
         cells = [
             f"{own * 1e3:12.3f}{operations / own / 1e12:7.1f}{dense / own:6.0%}"
             for own, dense in zip(seconds[name], seconds[_DENSE], strict=True)
