@@ -1,15 +1,13 @@
 """Every use of a private part of JAX."""
 
-from collections.abc import Callable
+import functools
 from typing import Any
 
-import jax
 from jax._src import distributed
 from jax._src.ad_checkpoint import name_p
 from jax._src.config import _check_vma
-from jax._src.core import NamedAxisEffect
+from jax._src.core import NamedAxisEffect, ShapedArray, extend_axis_env_nd
 from jax._src.dispatch import apply_primitive
-from jax.experimental import compute_on
 from jax.interpreters import ad
 
 __all__ = ["NamedAxisEffect", "apply_primitive", "distributed_client"]
@@ -28,10 +26,27 @@ def without_vma_check() -> Any:
     return _check_vma(False)
 
 
-def on_stream(stream: int, function: Callable[..., Any]) -> Any:
-    """Makes a function an asynchronous call on one of XLA's extra GPU streams."""
-    # JAX 0.10 has this form under another name.
-    wrap = getattr(compute_on, "compute_on2", compute_on.compute_on)
-    return wrap(
-        function, compute_type=f"gpu_stream:{stream}", out_memory_spaces=jax.memory.Space.Device
-    )
+def binding_axes(sizes: dict[Any, int]) -> Any:
+    """A context that binds axis names. JAX traces a custom_vjp's rules after their vmap ends."""
+    return extend_axis_env_nd(list(sizes.items()))
+
+
+@functools.cache
+def mend_nested_shard_map() -> None:
+    """Lets JAX differentiate a shard_map within another.
+
+    JAX splits the inner map's residuals over every axis that they vary over, the outer map's too,
+    and then fails to lower that. So this changes no program that ran before.
+    """
+    original = ShapedArray.nospec
+
+    def nospec(self: Any, mesh: Any, *rest: Any, **named: Any) -> Any:
+        spec = original(self, mesh, *rest, **named)
+        if not mesh.manual_axes or not spec.partitions:
+            return spec
+        (names,) = spec.partitions
+        names = names if isinstance(names, tuple) else (names,)
+        own = tuple(name for name in names if name not in mesh.manual_axes)
+        return spec.update(partitions=(own,) if own else ())
+
+    ShapedArray.nospec = nospec  # type: ignore[method-assign]
