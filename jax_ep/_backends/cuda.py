@@ -7,12 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.scheduling_groups import xla_metadata_call
 
-from jax_ep import _compat
 from jax_ep._spec import Spec, plan_scratch_words
 
 # All overlapping groups share it, so that exchanges run one at a time, in the program's order.
-_STREAM = 1
+# compute_on sets the same, but also on the calls' results, which then cost stream switches too.
+_SIDE_STREAM = {"_xla_stream_annotation": "1", "inlineable": "false"}
 
 
 class _CallSite:
@@ -78,7 +79,7 @@ def custom_call(
             **{key: np.int64(value) for key, value in attributes.items()},
         )
         if overlap:
-            handler = _compat.on_stream(_STREAM, handler)
+            handler = xla_metadata_call(handler, **_SIDE_STREAM)
         return handler(*operands)[: len(results)]
 
     return call
