@@ -12,6 +12,7 @@ from jax_ep._group import Group
 from jax_ep._moe import axes as _axes
 from jax_ep._moe.options import instance
 from jax_ep._moe.sharding import is_inside
+from jax_ep._placement import Placement
 from jax_ep._spec import experts_per_rank
 
 
@@ -52,7 +53,7 @@ def tokens(x: Any, expert_ids: Any, weights: Any) -> list[jax.Array]:
 
 
 def parameters(
-    params: Any, specs: Any, group: Group, num_experts: int, placement: Any
+    params: Any, specs: Any, group: Group, num_experts: int, placement: Placement | None
 ) -> tuple[Any, Any]:
     """The parameters with L experts for every rank, and a spec for each."""
     inside, local = is_inside(group), experts_per_rank(num_experts, group.size)
@@ -90,7 +91,7 @@ def parameters(
     return jax.tree.map_with_path(checked, params, specs), specs
 
 
-def replicated(params: Any, specs: Any, placement: Any, group: Group) -> Any:
+def replicated(params: Any, specs: Any, placement: Placement, group: Group) -> Any:
     """One rank's parameters, with the replicas that a placement gives it."""
     leaves, tree = jax.tree.flatten(params)
     split = [group._axes[0] in _axes.named_in(spec) for spec in jax.tree.leaves(specs)]
@@ -100,6 +101,7 @@ def replicated(params: Any, specs: Any, placement: Any, group: Group) -> Any:
 
 
 def _check_placement(placement: Any, group: Group, num_experts: int) -> None:
+    instance("placement", placement, Placement, "jax_ep.Placement.plan(loads, ranks)")
     found = placement.num_experts, placement.num_ranks
     if found != (num_experts, group.size):
         raise ValueError(

@@ -29,6 +29,10 @@ class _Steps:
     first: Step
     later: Step
     axes: Axes  # All ranks along these run the same number of rounds.
+    sizes: tuple[int, ...]
+
+    def bound(self) -> Any:
+        return _compat.binding_axes(dict(zip(self.axes, self.sizes, strict=True)))
 
 
 @jax.tree_util.register_static
@@ -61,7 +65,8 @@ def run(first: Step, later: Step, ids: jax.Array, *arguments: Any) -> tuple[jax.
 
         return pure, ordered(axes)
 
-    return _rounds(_Steps(hoisted(first)[0], *hoisted(later)), ids, arrays)
+    (first, _), (later, axes) = hoisted(first), hoisted(later)
+    return _rounds(_Steps(first, later, axes, tuple(map(lax.axis_size, axes))), ids, arrays)
 
 
 def _count(steps: _Steps, ids: jax.Array) -> jax.Array:
@@ -104,8 +109,9 @@ def _wide_add(total: jax.Array, term: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _rounds(steps: _Steps, ids: jax.Array, arrays: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    y, left = steps.first(ids, arrays)
-    return _add_later(steps, lambda ids: steps.later(ids, arrays), y, left, _count(steps, left))
+    with steps.bound():
+        y, left = steps.first(ids, arrays)
+        return _add_later(steps, lambda ids: steps.later(ids, arrays), y, left, _count(steps, left))
 
 
 def _vjp(step: Step, ids: jax.Array, arrays: list[jax.Array], moving: _Positions) -> Any:
@@ -123,9 +129,10 @@ def _forward(steps: _Steps, ids: Any, primals: list[Any]) -> tuple[Any, Any]:
         for i, primal in enumerate(primals)
         if primal.perturbed and jnp.issubdtype(primal.value.dtype, jnp.inexact)
     )
-    y, pull_back, left = _vjp(steps.first, ids.value, arrays, moving)
-    count = _count(steps, left)
-    results = _add_later(steps, lambda ids: steps.later(ids, arrays), y, left, count)
+    with steps.bound():
+        y, pull_back, left = _vjp(steps.first, ids.value, arrays, moving)
+        count = _count(steps, left)
+        results = _add_later(steps, lambda ids: steps.later(ids, arrays), y, left, count)
     return results, (pull_back, moving, arrays, left, count)
 
 
@@ -139,7 +146,8 @@ def _backward(steps: _Steps, residuals: Any, cotangents: Any) -> tuple[None, lis
         _, pull_back, left = _vjp(steps.later, ids, arrays, moving)
         return pull_back(dy), left
 
-    totals, _ = _add_later(steps, terms, pull_back(dy), left, count)
+    with steps.bound():
+        totals, _ = _add_later(steps, terms, pull_back(dy), left, count)
     gradients = dict(zip(moving, totals, strict=True))
     return None, [gradients.get(i) for i in range(len(arrays))]
 

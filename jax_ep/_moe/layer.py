@@ -3,13 +3,13 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
+from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
 from jax_ep import _checks
@@ -21,6 +21,7 @@ from jax_ep._moe.options import MoEOptions, instance
 from jax_ep._moe.rounds import Experts, Round
 from jax_ep._moe.router import count_slots
 from jax_ep._moe.sharding import Sharded
+from jax_ep._placement import Placement
 from jax_ep._spec import OUTPUT_NAME
 
 
@@ -51,7 +52,7 @@ def moe(
     num_experts: int,
     options: MoEOptions = MoEOptions(),  # noqa: B008 (it is frozen)
     param_specs: Any = None,
-    placement: Any = None,
+    placement: Placement | None = None,
     alignment: int = 1,
     zero_tail: bool = True,
 ) -> tuple[jax.Array, MoEStats]:
@@ -109,10 +110,10 @@ def run_rounds(
     one_round: Round,
     tokens: Any,
     params: Any,
-    placement: Any,
+    placement: Placement | None,
     specs: Any,
     axes: Axes,
-    beside: Callable[[], jax.Array] | None = None,
+    beside: Partial | None = None,
 ) -> tuple[jax.Array, MoEStats]:
     """One rank's part of the layer, from its (x, ids, weights). Statistics are over `axes`.
 
@@ -140,11 +141,7 @@ def run_rounds(
 
     shapes = [(count, ids.shape[1]) for count in one_round.micro_batches(len(ids))]
     capacities = [one_round.capacity(*shape) for shape in shapes]
-
-    def first(*given: Any) -> tuple[jax.Array, jax.Array]:
-        y, left = one_round.run(capacities, *given)
-        return (y if beside is None else y + beside()), left
-
+    first = functools.partial(one_round.run, capacities, beside=beside)
     dropped, rounds = jnp.int32(0), jnp.int32(1)
     if capacities == [one_round.worst_case(*shape) for shape in shapes]:
         y, _ = first(ids, x, weights, params)

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 
 from jax_ep._cargo import PerSlot
 from jax_ep._combine import combine
-from jax_ep._dispatch import dispatch
+from jax_ep._dispatch import dispatch, make_plan, redispatch
 from jax_ep._group import Group
 from jax_ep._moe.options import MoEOptions
 from jax_ep._plan import Plan
@@ -22,11 +23,13 @@ Experts = Callable[[Any, Any, jax.Array], jax.Array]
 _DEFAULT_FACTOR = 1.75
 # Few tokens are seldom balanced, and this many rows cost less than asking whether any are left.
 _FEW_ROWS = 4096
+# The matmul kernels copy rows that do not come in whole tiles.
+_TILE = 128
 
 
 @dataclasses.dataclass(frozen=True)
 class Round:
-    """What all rounds of a layer share. Its methods are the phases, in order."""
+    """What all rounds of a layer share."""
 
     group: Group
     num_experts: int
@@ -45,7 +48,7 @@ class Round:
                 f"{self.group}. Make the group with overlap=True."
             )
         wanted = self.group._overlap if overlap is None else overlap
-        return _even_split(tokens, 2 if wanted and tokens > 1 else 1)
+        return [tokens // 2, tokens - tokens // 2] if wanted and tokens > 1 else [tokens]
 
     def worst_case(self, tokens: int, slots: int) -> int:
         local = experts_per_rank(self.num_experts, self.group.size)
@@ -61,33 +64,9 @@ class Round:
             return worst
         local = experts_per_rank(self.num_experts, self.group.size)
         rows = math.ceil(factor * self.group.size * tokens * slots * local / self.num_experts)
+        if rows > _FEW_ROWS:
+            rows += -rows % _TILE
         return min(worst, worst_case_rows(rows, 1, local, self.alignment))
-
-    def send(
-        self, capacity: int, ids: jax.Array, x: jax.Array, weights: jax.Array
-    ) -> tuple[Any, Plan]:
-        return dispatch(
-            (x, PerSlot(weights)) if self.options.weights_first else x,
-            ids,
-            group=self.group,
-            num_experts=self.num_experts,
-            capacity=capacity,
-            alignment=self.alignment,
-            mode=self.options.mode,
-            zero_tail=self.zero_tail,
-            fp8=self.options.fp8,
-        )
-
-    def compute(self, rows: Any, plan: Plan, params: Any) -> jax.Array:
-        if self.options.weights_first:
-            rows, scale = rows
-            rows = (rows * scale[:, None]).astype(rows.dtype)
-        with jax.named_scope("experts"):
-            return self.experts(params, rows, plan.group_sizes)
-
-    def receive(self, rows: jax.Array, plan: Plan, weights: jax.Array) -> jax.Array:
-        scale = None if self.options.weights_first else weights
-        return combine(rows, plan, scale, precise=self.options.precise)
 
     def run(
         self,
@@ -96,21 +75,78 @@ class Round:
         x: jax.Array,
         weights: jax.Array,
         params: Any,
+        beside: Partial | None = None,
     ) -> tuple[jax.Array, jax.Array]:
         """Returns the sum over the slots that fitted, and the ids with those slots masked.
 
-        Each capacity is a micro-batch's. They share no value, and each phase is issued for all
-        before the next, so that no exchange queues behind one that waits for experts.
+        There is a capacity for each micro-batch. `beside()` is added to the sum.
         """
-        sizes = _even_split(len(x), len(capacities))
-        batches = zip(
-            capacities, *(jax.lax.split(a, sizes) for a in (ids, x, weights)), strict=True
-        )
-        sent = [(*self.send(*batch), batch[-1]) for batch in batches]
-        done = [(self.compute(rows, plan, params), plan, w) for rows, plan, w in sent]
-        y = jnp.concatenate([self.receive(*batch) for batch in done])
-        return y, jnp.where(jnp.concatenate([plan.kept for _, plan, _ in sent]), -1, ids)
+        if len(capacities) == 2:
+            y, kept = self._overlapped(capacities, ids, x, weights, params, beside)
+        else:
+            cargo, fp8 = self._cargo(x, weights), self.options.fp8
+            rows, plan = dispatch(cargo, ids, fp8=fp8, **self._planning(capacities[0]))
+            y, kept = self._receive(self._compute(rows, plan, params), plan, weights), plan.kept
+            y = y if beside is None else y + beside()
+        return y, jnp.where(kept, -1, ids)
 
+    def _overlapped(
+        self,
+        capacities: Sequence[int],
+        ids: jax.Array,
+        x: jax.Array,
+        weights: jax.Array,
+        params: Any,
+        beside: Partial | None,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Runs micro-batches a and b, with an exchange and a computation between two barriers.
 
-def _even_split(total: int, parts: int) -> list[int]:
-    return [(total + i) // parts for i in range(parts)]
+        XLA overlaps nothing that is merely independent. Barriers transpose, so the backward pass
+        has the same pairs, and `params` pass through them to keep their gradients in place too.
+        """
+        tie, fp8 = jax.lax.optimization_barrier, self.options.fp8
+        sizes = self.micro_batches(len(x))
+        (x_a, x_b), (weights_a, weights_b) = (jax.lax.split(array, sizes) for array in (x, weights))
+        halves = zip(jax.lax.split(ids, sizes), capacities, strict=True)
+        plan_a, plan_b = (make_plan(half, **self._planning(rows)) for half, rows in halves)
+        a = redispatch(self._cargo(x_a, weights_a), plan_a, fp8=fp8)
+
+        a, x_b, plan_b, params = tie((a, x_b, plan_b, params))
+        b = redispatch(self._cargo(x_b, weights_b), plan_b, fp8=fp8)
+        a = self._compute(a, plan_a, params)
+
+        a, b, params = tie((a, b, params))
+        a = self._receive(a, plan_a, weights_a)
+        b = self._compute(b, plan_b, params)
+
+        a, b, beside = tie((a, b, beside))
+        b = self._receive(b, plan_b, weights_b)
+        kept = jnp.concatenate([plan_a.kept, plan_b.kept])
+        if beside is None:
+            return jnp.concatenate([a, b]), kept
+        b, term = tie((b, beside()))
+        return jnp.concatenate([a, b]) + term, kept
+
+    def _planning(self, capacity: int) -> dict[str, Any]:
+        return {
+            "group": self.group,
+            "num_experts": self.num_experts,
+            "capacity": capacity,
+            "alignment": self.alignment,
+            "mode": self.options.mode,
+            "zero_tail": self.zero_tail,
+        }
+
+    def _cargo(self, x: jax.Array, weights: jax.Array) -> Any:
+        return (x, PerSlot(weights)) if self.options.weights_first else x
+
+    def _compute(self, rows: Any, plan: Plan, params: Any) -> jax.Array:
+        with jax.named_scope("experts"):
+            if self.options.weights_first:
+                rows, scale = rows
+                rows = (rows * scale[:, None]).astype(rows.dtype)
+            return self.experts(params, rows, plan.group_sizes)
+
+    def _receive(self, rows: jax.Array, plan: Plan, weights: jax.Array) -> jax.Array:
+        scale = None if self.options.weights_first else weights
+        return combine(rows, plan, scale, precise=self.options.precise)

@@ -182,5 +182,16 @@ def _one_hot(ids: jax.Array, count: int) -> jax.Array:
 
 
 def _top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    # Adding zero would be optimised away, and top_k puts -0.0 below 0.0.
-    return jax.lax.top_k(jnp.where(values == 0, 0, values), k)
+    # Sorting puts -0.0 below 0.0.
+    values = jnp.where(values == 0, 0, values)
+    mesh = jax.sharding.get_abstract_mesh()
+    if jax.device_count() == 1 or (mesh.manual_axes and mesh.are_all_axes_manual):
+        return jax.lax.top_k(values, k)
+
+    # On an array that may be split, XLA would gather every device's tokens for top_k.
+    def take_best(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        index = left.argmax(-1).astype(jnp.int32)
+        return jnp.where(_one_hot(index, left.shape[-1]), -jnp.inf, left), (left.max(-1), index)
+
+    _, (best, ids) = jax.lax.scan(take_best, values.clip(jnp.finfo(values.dtype).min), length=k)
+    return jnp.moveaxis(best, 0, -1), jnp.moveaxis(ids, 0, -1)

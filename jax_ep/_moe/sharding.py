@@ -13,6 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
+from jax_ep import _compat
 from jax_ep._group import Group
 from jax_ep._moe import axes as _axes
 from jax_ep._moe.axes import Axes
@@ -55,6 +56,8 @@ class Sharded:
         free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
         if not free:
             return self._on_rank(tokens, params, replicated, ())
+        if mesh.manual_axes:
+            _compat.mend_nested_shard_map()
         spec = self._split_tokens(x, mesh, free)
         split = _axes.named_in(spec)
         if not inside:

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
+from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
 from jax_ep import _checks
@@ -20,6 +21,7 @@ from jax_ep._moe.options import MoEOptions, instance
 from jax_ep._moe.rounds import Round
 from jax_ep._moe.router import Router, token_mask
 from jax_ep._moe.sharding import Sharded
+from jax_ep._placement import Placement
 from jax_ep.nn._params import Initializer, Maker, Weights
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -126,7 +128,7 @@ class MoE(nnx.Module):
             self.latent_out = maker.param("latent_out", (latent, hidden), rngs.params())
 
     def __call__(
-        self, x: ArrayLike, mask: ArrayLike | None = None, *, placement: Any = None
+        self, x: ArrayLike, mask: ArrayLike | None = None, *, placement: Placement | None = None
     ) -> tuple[jax.Array, Stats]:
         """Maps [..., H] tokens, global or one rank's, to [..., H].
 
@@ -176,7 +178,7 @@ class MoE(nnx.Module):
         x: jax.Array,
         real: jax.Array,
         params: dict[str, Any],
-        placement: Any,
+        placement: Placement | None,
         specs: dict[str, Any],
         dtype: jnp.dtype,
         axes: Axes,
@@ -187,14 +189,9 @@ class MoE(nnx.Module):
             bias = params.get("selection_bias")
             routing = self.router(logits, bias=bias, mask=real[:, 0], axis_name=axes)
         x = x.astype(dtype)
-
-        @jax.named_scope("shared_expert")
-        def shared() -> jax.Array:
-            y = self._network.dense(params["shared"], x)
-            if "shared_gate" in params:
-                y *= jax.nn.sigmoid(_exact_dot(x, params["shared_gate"])).astype(dtype)
-            return jnp.where(real, y, 0)
-
+        shared = None
+        if "shared" in params:
+            shared = Partial(self._shared, params["shared"], params.get("shared_gate"), x, real)
         latent, experts = "latent_in" in params, self._network.grouped
         y, stats = run_rounds(
             Round(self.group, self.num_experts, experts, self.options, unique_ids=True),
@@ -203,11 +200,20 @@ class MoE(nnx.Module):
             placement,
             specs["experts"],
             axes,
-            shared if "shared" in params and not latent else None,
+            None if latent else shared,
         )
         if latent:
-            y = y @ params["latent_out"] + (shared() if "shared" in params else 0)
+            y = y @ params["latent_out"] + (0 if shared is None else shared())
         return y, Stats(**vars(stats), balance_loss=routing.balance_loss, z_loss=routing.z_loss)
+
+    def _shared(
+        self, params: Any, gate: jax.Array | None, x: jax.Array, real: jax.Array
+    ) -> jax.Array:
+        with jax.named_scope("shared_expert"):
+            y = self._network.dense(params, x)
+            if gate is not None:
+                y *= jax.nn.sigmoid(_exact_dot(x, gate)).astype(y.dtype)
+            return jnp.where(real, y, 0)
 
 
 def _specs(maker: Maker, tree: Any) -> Any:
