@@ -1,6 +1,8 @@
 """The GPU kernels under `grouped_matmul`, and the choice between them."""
 
+import contextlib
 import functools
+import io
 import os
 import re
 from unittest import mock
@@ -14,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from jax_ep._grouped import layout, paths
+from jax_ep.bench import matmul
 from tests.test_grouped_matmul import oracle
 
 LOGGER = "jax_ep.grouped_matmul"
@@ -180,3 +183,18 @@ class LayoutTest(parameterized.TestCase):
         self.assertEqual(sorted(found), expected)
         self.assertEqual(count, (tiles.high > 0).sum())
         np.testing.assert_array_equal(tiles.left % 8, 0)
+
+
+class BenchmarkTest(parameterized.TestCase):
+    def test_times_only_right_results(self):
+        def off_by_a_row(rows, w, sizes):
+            return jax_ep.grouped_matmul(rows, w, sizes.at[0].add(-1).at[1].add(1))
+
+        flags = "--rows 8 --capacity 9 --groups 2 --inner 4 --columns 3 --rivals wrong"
+        self.enter_context(mock.patch.object(matmul, "sample", return_value=[1.0]))
+        rivals = {"wrong": lambda: matmul._passes(off_by_a_row)}
+        self.enter_context(mock.patch.dict(matmul._RIVALS, rivals))
+        printed = self.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        with self.assertRaisesRegex(SystemExit, "wrong, forward: wrong result"):
+            matmul.main(flags.split())
+        self.assertRegex(printed.getvalue(), r"grouped_matmul( +1000.000 +0.0 +100%){3}")

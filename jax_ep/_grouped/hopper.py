@@ -90,7 +90,7 @@ def outer(
         size, first, second = (table[group, field] for field in range(3))
         lead = lax.rem(first, STRIPE)
 
-        def depth(start: jax.Array, step: jax.Array) -> pl.Slice:
+        def depth(start: jax.Array, step: jax.Array) -> slice | pl.Slice:
             return pl.ds(start - lead + step * DEPTH, DEPTH)
 
         return Tile(

@@ -9,7 +9,6 @@ import functools
 import statistics
 import sys
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
@@ -56,8 +55,9 @@ def _pallas_examples() -> _Passes:
 
 
 _RIVALS: dict[str, Callable[[], _Passes]] = {
-    "lax.ragged_dot": lambda: _passes(lax.ragged_dot),
     "ragged_dot_mgpu": _pallas_examples,
+    # Last, since on a GPU it takes L times the memory of the rows, and may run out.
+    "lax.ragged_dot": lambda: _passes(lax.ragged_dot),
 }
 
 
@@ -95,18 +95,16 @@ def _operands(flags: argparse.Namespace) -> tuple[jax.Array, ...]:
     )
 
 
-def _compile(function: Callable[..., jax.Array], operands: Any) -> Callable[[], jax.Array]:
+def _seconds(name: str, which: int, function: Callable[..., jax.Array], operands: Any) -> float:
     def one_rank(*args: jax.Array) -> jax.Array:  # The rivals are not made for vmap.
         return function(*(x[0] for x in args))[None]
 
     program = jax.jit(jax.vmap(function) if len(operands[0]) > 1 else one_rank)
-    return functools.partial(program.lower(*operands).compile(), *operands)
-
-
-def _check(name: str, which: int, found: jax.Array, operands: Any) -> None:
-    error = jax.vmap(functools.partial(_error, which))(found, *operands).max()
-    if not error < 2**-7:
-        sys.exit(f"{name}, {_PASSES[which]}: wrong result, with a relative error of {error}.")
+    if name != _DENSE:
+        error = jax.vmap(functools.partial(_error, which))(program(*operands), *operands).max()
+        if not error < 2**-7:
+            sys.exit(f"{name}, {_PASSES[which]}: wrong result, with a relative error of {error}.")
+    return statistics.median(sample(lambda: program(*operands), _ROOM))
 
 
 def _parse(argv: list[str] | None) -> argparse.Namespace:
@@ -134,7 +132,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     if flags.rivals is None:
         tiled = not any(x % 128 for x in (flags.inner, flags.columns, flags.capacity or flags.rows))
         hopper = compute_capability() == 9 and flags.dtype != "float32" and tiled
-        flags.rivals = [*_RIVALS][: 1 + hopper] if flags.ranks == 1 else []
+        flags.rivals = [*_RIVALS][0 if hopper else 1 :] if flags.ranks == 1 else []
     return flags
 
 
@@ -152,18 +150,10 @@ def main(argv: list[str] | None = None) -> None:
     ours = functools.partial(jax_ep.grouped_matmul, zero_tail=False)
     contenders = {_DENSE: _passes(_dense), "grouped_matmul": _passes(ours)}
     contenders |= {name: _RIVALS[name]() for name in flags.rivals}
-    with ThreadPoolExecutor() as pool:
-        programs = {
-            name: [pool.submit(_compile, f, real if name == _DENSE else operands) for f in passes]
-            for name, passes in contenders.items()
-        }
     seconds: dict[str, list[float]] = {}
-    for name, futures in programs.items():
-        calls = [future.result() for future in futures]
-        if name != _DENSE:
-            for which, call in enumerate(calls):
-                _check(name, which, call(), operands)
-        seconds[name] = [statistics.median(sample(call, _ROOM)) for call in calls]
+    for name, passes in contenders.items():
+        inputs = real if name == _DENSE else operands
+        seconds[name] = [_seconds(name, which, f, inputs) for which, f in enumerate(passes)]
         cells = [
             f"{own * 1e3:12.3f}{operations / own / 1e12:7.1f}{dense / own:6.0%}"
             for own, dense in zip(seconds[name], seconds[_DENSE], strict=True)
