@@ -5,8 +5,16 @@ Values may be complex, for `oracle.derivative`; choices are made on their real p
 
 import jax
 import numpy as np
+import pytest
 
 from tests import oracle
+
+
+@pytest.fixture
+def exact_matmuls():
+    """By default a GPU rounds float32 operands to ten bits."""
+    with jax.default_matmul_precision("highest"):
+        yield
 
 
 def sigmoid(x):

@@ -12,6 +12,9 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from tests import moe_oracle, oracle, rigs
+from tests.moe_oracle import exact_matmuls  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
 EXPERTS, HIDDEN, SLOTS, TOKENS = 8, 6, 2, 24
 

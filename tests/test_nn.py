@@ -13,6 +13,9 @@ from flax import linen, nnx
 import jax_ep
 import jax_ep.nn
 from tests import moe_oracle, rigs
+from tests.moe_oracle import exact_matmuls  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
 HIDDEN, INTERMEDIATE = 8, 6
 

@@ -6,12 +6,16 @@ import unittest
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from tests import moe_oracle, rigs
+from tests.moe_oracle import exact_matmuls  # noqa: F401
 from tests.test_nn import HIDDEN, Model
+
+pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
 ROUNDS = {"capacity_factor": 0.5}
 
@@ -107,11 +111,18 @@ class MeshTest(unittest.TestCase):
         moe_oracle.assert_close(value, reference(primals))
         moe_oracle.assert_gradients(reference, primals, (nnx.to_pure_dict(d_stages), dx))
 
-    def test_tokens_are_not_gathered_over_the_data_axis(self):
-        mesh, group = self.make(dp=2, ep=2)
-        model = Model(group, "llama4", (4, 5))
-        jaxpr = jax.make_jaxpr(model.apply)(model.state, model.x, model.mask)
-        self.assertRegex(str(jaxpr), rf"f32\[1,5,{HIDDEN}\]")
+    def test_no_tokens(self):
+        model = Model(self.make(dp=2, ep=2)[1], "gpt_oss", (0, 3))
+        (d_state, _), (y, stats) = rigs.get(model.run())
+        self.assertEqual(y.shape, (0, 3, HIDDEN))
+        self.assertFalse(any(a.any() for a in jax.tree.leaves((d_state, stats.load, stats.z_loss))))
+
+    def test_auto_axes_split_the_first_axis_that_they_divide(self):
+        _, group = self.make(dp=2, ep=2)
+        for shape, own in ((4, 5), "1,5"), ((2, 6), "1,3"), ((3, 2), "3,1"):
+            model = Model(group, "llama4", shape)
+            jaxpr = jax.make_jaxpr(model.apply)(model.state, model.x, model.mask)
+            self.assertIn(f"f32[{own},{HIDDEN}]", str(jaxpr))
 
 
 @rigs.on(lambda rig: rig.name in ("xla_local", "cuda_local"))

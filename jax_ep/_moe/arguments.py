@@ -1,10 +1,10 @@
 """Checks the layer's tokens and parameters, and puts them in one form."""
 
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jax_ep import _checks
@@ -39,8 +39,8 @@ def tokens(x: Any, expert_ids: Any, weights: Any) -> list[jax.Array]:
             f"expected expert_ids and weights of shape [..., K] for x of shape {x.shape}, found "
             f"{ids.shape} and {weights.shape}. Pass K of each for every token."
         )
-    flat = jax.ShapeDtypeStruct((math.prod(ids.shape[:-1]), ids.shape[-1]), ids.dtype)
-    jax.eval_shape(_checks.expert_ids, flat)
+    # A stand-in, since flattening an array that is split may move it.
+    _checks.expert_ids(np.empty((0, ids.shape[-1]), ids.dtype))
     if not jnp.issubdtype(weights.dtype, jnp.floating):
         raise TypeError(
             f"expected weights of a float dtype, found {weights.dtype}. "

@@ -42,6 +42,12 @@ def vary(tree: Any, axes: Iterable[Any]) -> Any:
     return jax.tree.map(cast, tree)
 
 
+def total(tree: Any, axes: Any) -> Any:
+    """`psum`, which itself refuses a value that varies over only some of the axes."""
+    axes = tuple(axes) if isinstance(axes, tuple | list) else (axes,)
+    return jax.lax.psum(vary(tree, axes), axes)
+
+
 def entries(spec: PartitionSpec, ndim: int = 0) -> list[Axes]:
     """The axes that split each of at least `ndim` dimensions."""
     found = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec]

@@ -16,7 +16,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_ep import _compat
-from jax_ep._moe.axes import Axes, ordered, varying
+from jax_ep._moe.axes import Axes, ordered, total, varying
 
 # (ids, *arguments) -> (y, the ids that are left). Masked ids are -1.
 Step = Callable[..., tuple[jax.Array, jax.Array]]
@@ -70,7 +70,7 @@ def run(first: Step, later: Step, ids: jax.Array, *arguments: Any) -> tuple[jax.
 
 
 def _count(steps: _Steps, ids: jax.Array) -> jax.Array:
-    return lax.psum((ids >= 0).sum(dtype=jnp.uint32), steps.axes)
+    return total((ids >= 0).sum(dtype=jnp.uint32), steps.axes)
 
 
 def _add_later(
@@ -103,8 +103,8 @@ def _wide(array: jax.Array) -> jax.Array:
     return array.astype(jnp.float32) if array.dtype.itemsize < 4 else array
 
 
-def _wide_add(total: jax.Array, term: jax.Array) -> jax.Array:
-    return total + _wide(term)
+def _wide_add(so_far: jax.Array, term: jax.Array) -> jax.Array:
+    return so_far + _wide(term)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))

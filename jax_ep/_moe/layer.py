@@ -137,7 +137,8 @@ def run_rounds(
     ids = _axes.vary(ids, _axes.varying(x))
 
     def statistic(value: jax.Array) -> jax.Array:
-        return jax.lax.pmax(value, _axes.ordered({*axes, *(_axes.varying(value) - routed)}))
+        over = _axes.ordered({*axes, *(_axes.varying(value) - routed)})
+        return jax.lax.pmax(_axes.vary(jax.lax.stop_gradient(value), over), over)
 
     shapes = [(count, ids.shape[1]) for count in one_round.micro_batches(len(ids))]
     capacities = [one_round.capacity(*shape) for shape in shapes]

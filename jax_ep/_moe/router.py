@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jax_ep import _checks
+from jax_ep._moe import axes as _axes
 from jax_ep._moe.options import positive
 
 
@@ -97,7 +98,7 @@ class Router:
             total(jax.nn.softmax(log_scores)),
             total(jax.nn.logsumexp(logits, -1, keepdims=True) ** 2)[0],
         )
-        tokens, load, shares, squares = jax.lax.psum(sums, axis_name)
+        tokens, load, shares, squares = _axes.total(sums, axis_name)
         tokens = jnp.maximum(tokens, 1)
         balance = experts * (load / (tokens * self.top_k) * (shares / tokens)).sum()
         return Routing(ids, jnp.where(real, self.scale * weights, 0), balance, squares / tokens)
@@ -155,7 +156,7 @@ def count_slots(ids: jax.Array, num_experts: int) -> jax.Array:
 def token_mask(mask: ArrayLike | None, tokens: jax.Array) -> jax.Array:
     """Checks a padding mask for [..., N] tokens, or makes the one that keeps them all."""
     if mask is None:
-        return jnp.ones_like(tokens[..., 0], bool)
+        return jnp.ones(tokens.shape[:-1], bool)
     mask = jnp.asarray(mask)
     if mask.dtype != bool:
         raise TypeError(f"expected a bool mask, found {mask.dtype}. Pass mask != 0.")

@@ -46,13 +46,20 @@ class Sharded:
     def __call__(self, tokens: Sequence[jax.Array], params: Any) -> tuple[jax.Array, Any]:
         x, inside = tokens[0], is_inside(self.group)
         self._check_axes(x)
+        if not x.size:
+            # XLA's partitioner crashes on empty arrays, so one masked token stands in.
+            one = [jnp.full((1, a.shape[-1]), _padding(a), a.dtype) for a in tokens]
+            y, stats = dataclasses.replace(self, token_spec=P())(one, params)
+            return jnp.zeros_like(x, y.dtype, shape=(*x.shape[:-1], y.shape[-1])), stats
         replicated = self._replicated_axes(x) if inside else ()
         if self.group._topology.local:
             if inside:
                 return self._on_rank(tokens, params, replicated, ())
             return jax.jit(self._under_vmap)(tokens, params)
+        mesh: Any = self.group._mesh
         context = jax.sharding.get_abstract_mesh()
-        mesh = context if context.manual_axes else self.group._mesh
+        if context.shape_tuple == mesh.shape_tuple and context.axis_types != mesh.axis_types:
+            mesh = context  # The caller is within a shard_map or auto_axes.
         free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
         if not free:
             return self._on_rank(tokens, params, replicated, ())
@@ -115,7 +122,7 @@ class Sharded:
         entries = _axes.entries(typed, x.ndim)[:-1]
         for axis in usable:
             for i, entry in enumerate(entries if axis in mesh.auto_axes else ()):
-                if x.size and x.shape[i] % math.prod(mesh.shape[a] for a in (*entry, axis)) == 0:
+                if x.shape[i] % math.prod(mesh.shape[a] for a in (*entry, axis)) == 0:
                     entries[i] += (axis,)
                     break
         return P(*(entry or None for entry in entries))
@@ -130,7 +137,7 @@ class Sharded:
         else:
             tokens = [_shares(array, 1)[0] for array in tokens]
         y, stats = self.function(tokens, params, _axes.ordered((*self.group._axes, *split)))
-        y = jax.lax.psum(y, self._tensor_axes)
+        y = _axes.total(y, self._tensor_axes)
         if replicated:
             to = "invarying" if _axes.is_checked(replicated[0]) else "varying"
             y = jax.lax.all_gather(y, replicated, to=to)
@@ -153,16 +160,19 @@ class Sharded:
         return _joined(y, tokens[0].shape[:-1]), stats
 
 
+def _padding(tokens: jax.Array) -> int:
+    return -1 if jnp.issubdtype(tokens.dtype, jnp.integer) else 0
+
+
 def _shares(tokens: jax.Array, count: int) -> jax.Array:
     """[..., N] -> [count, T, N], padded with masked tokens."""
     total, width = math.prod(tokens.shape[:-1]), tokens.shape[-1]
     each = -(-total // count)
-    fill = -1 if jnp.issubdtype(tokens.dtype, jnp.integer) else 0
     padding = (0, count * each - total), (0, 0)
-    padded = jnp.pad(tokens.reshape(total, width), padding, constant_values=fill)
+    padded = jnp.pad(tokens.reshape(total, width), padding, constant_values=_padding(tokens))
     return padded.reshape(count, each, width)
 
 
 def _joined(shares: jax.Array, shape: tuple[int, ...]) -> jax.Array:
     width = shares.shape[-1]
-    return shares.reshape(shares.size // width, width)[: math.prod(shape)].reshape(*shape, width)
+    return shares.reshape(-1, width)[: math.prod(shape)].reshape(*shape, width)
