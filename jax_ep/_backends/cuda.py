@@ -11,10 +11,6 @@ from jax.experimental.scheduling_groups import xla_metadata_call
 
 from jax_ep._spec import Spec, plan_scratch_words
 
-# All overlapping groups share it, so that exchanges run one at a time, in the program's order.
-# compute_on sets the same, but also on the calls' results, which then cost stream switches too.
-_SIDE_STREAM = {"_xla_stream_annotation": "1", "inlineable": "false"}
-
 
 class _CallSite:
     """Counts a call in its module, and keeps the group's heap for as long as the executable."""
@@ -74,12 +70,15 @@ def custom_call(
             *ranks, tokens, slots = operands[0].shape
             words = plan_scratch_words(tokens * slots, spec.group.size * spec.local_experts)
             scratch = [jax.ShapeDtypeStruct((*ranks, words), jnp.int32)]
-        handler = functools.partial(
-            jax.ffi.ffi_call(target, [*results, *scratch]),
-            **{key: np.int64(value) for key, value in attributes.items()},
-        )
-        if overlap:
-            handler = xla_metadata_call(handler, **_SIDE_STREAM)
-        return handler(*operands)[: len(results)]
+        handler = jax.ffi.ffi_call(target, [*results, *scratch])
+        return handler(*operands, **{k: np.int64(v) for k, v in attributes.items()})[: len(results)]
 
-    return call
+    return functools.partial(_on_side_stream, call) if overlap else call
+
+
+def _on_side_stream(call: Callable[..., Any], *operands: jax.Array) -> Sequence[jax.Array]:
+    # All overlapping groups share the stream, so exchanges run one at a time, in program order.
+    results = xla_metadata_call(call, _xla_stream_annotation="1", inlineable="false")(*operands)
+    # Without the barrier, XLA makes an asynchronous call of picking out each result too, and
+    # spends the overlap on those.
+    return jax.lax.optimization_barrier(results) if len(results) > 1 else results
