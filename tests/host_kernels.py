@@ -12,7 +12,7 @@ from unittest import mock
 import jaxlib
 
 from jax_ep import _native
-from jax_ep._runtime import nvshmem, opening, peer
+from jax_ep._runtime import members, nvshmem, opening, peer
 
 ROOT = pathlib.Path(__file__).parent.parent
 
@@ -52,6 +52,8 @@ def in_place_of_cuda(nodes=None):
     with (
         mock.patch.multiple(_native, load=load, load_nvshmem=load, PLATFORM="cpu"),
         mock.patch.object(nvshmem, "connect", peer.connect),
+        # An SM is four threads, which every call starts anew.
+        mock.patch.object(members, "DEFAULT_SMS", 4),
         mock.patch.dict(os.environ, {"JAX_EP_NODES": nodes} if nodes else {}),
         mock.patch.object(opening, "_has_gpus", lambda topology: True),
     ):

@@ -15,11 +15,11 @@ import pytest
 
 from jax_ep import _native
 from jax_ep._runtime import nodes
+from jax_ep._runtime.meeting import Meeting
 from jax_ep.doctor import __main__ as doctor
-from jax_ep.doctor import _exchange, _hardware, _report, _versions
+from jax_ep.doctor import _exchange, _hardware, _own_job, _report, _transports, _trial, _versions
 from jax_ep.doctor._report import Finding
-
-QUICK_CPU = {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+from tests import host_kernels
 
 
 @pytest.fixture(autouse=True)
@@ -31,7 +31,7 @@ def run(*arguments, **environment):
     done = subprocess.run(
         [sys.executable, "-m", *arguments],
         cwd=pathlib.Path(__file__).parent.parent,
-        env={**os.environ, **QUICK_CPU, **environment},
+        env={**os.environ, "JAX_PLATFORMS": "cpu", **environment},
         capture_output=True,
         text=True,
         timeout=300,
@@ -70,18 +70,120 @@ def test_a_platform_that_does_not_start_is_a_problem():
     assert done.stdout.endswith("Found 1 problem.\n")
 
 
-@pytest.mark.parametrize("spoilt", [0, 1])
-def test_one_wrong_value_is_a_problem(monkeypatch, spoilt):
-    def layer(*arguments, right=_exchange._layer):
+def spoil(monkeypatch, index):
+    """One value of rank 2's rows, output or either gradient."""
+
+    def step(*arguments, right=_trial._step):
         outputs = list(right(*arguments))
-        outputs[spoilt] = outputs[spoilt].at[3, 5].add(jax.lax.axis_index("ep") == 2)
+        outputs[index] = outputs[index].at[3, 1].add(jax.lax.axis_index("ep") == 2)
         return outputs
 
-    monkeypatch.setattr(_exchange, "_layer", layer)
-    monkeypatch.setattr(_exchange, "_MODES", ("latency",))
+    monkeypatch.setattr(_trial, "_step", step)
+
+
+@pytest.fixture
+def on_host_threads():
+    if jax.default_backend() != "cpu":
+        pytest.skip("the doctor would use the GPUs")
+    with host_kernels.in_place_of_cuda():
+        yield
+
+
+@pytest.mark.usefixtures("on_host_threads")
+@pytest.mark.parametrize("spoilt", range(4))
+def test_one_wrong_value_is_a_problem(monkeypatch, spoilt):
+    spoil(monkeypatch, spoilt)
+    monkeypatch.setattr(_trial, "MODES", ("latency",))
     monkeypatch.setattr(jax, "device_count", lambda: 1)
     (finding,) = [f for f in _exchange.on_one_device(30) if f.status == "problem"]
     assert finding.text.endswith("wrong results on rank 2 in latency mode")
+
+
+def transports(capsys, *flags):
+    """The exit status, and the findings on each transport."""
+    status = doctor.main(["--json", "--transports", *flags])
+    found = json.loads(capsys.readouterr().out)["findings"]
+    return status, {
+        name: [f for f in found if f["topic"] == f"via {name}"] for name in _transports.NAMES
+    }
+
+
+@pytest.mark.any_jax
+@pytest.mark.usefixtures("on_host_threads")
+def test_one_command_tries_every_transport(monkeypatch, capsys):
+    program = ["--devices", "cpu", "-m", "tests.jobs.doctor"]
+    monkeypatch.chdir(host_kernels.ROOT)
+    monkeypatch.setattr(_own_job, "_program", lambda gpus: program)
+    monkeypatch.setattr(_hardware, "count_gpus", lambda: 3)
+    monkeypatch.setattr(_hardware.Hardware, "devices", lambda self: None)
+    monkeypatch.setattr(_hardware.Hardware, "nvshmem", lambda self: None)
+    monkeypatch.setattr(doctor, "cuda_is_excluded", lambda: False)
+    status, found = transports(capsys)
+    for name, ranks in {"local": 4, "peer": 8, "ipc": 3, "nvshmem": 3, "xla": 8}.items():
+        assert [f["status"] for f in found[name]] == ["ok", "ok"], found[name]
+        timed = [(f["data"]["mode"], f["data"]["ranks"]) for f in found[name]]
+        assert timed == [("throughput", [ranks]), ("latency", [ranks])]
+    assert status == 0
+
+
+@pytest.mark.any_jax
+def test_a_job_on_uneven_nodes_says_what_it_cannot_try():
+    host_kernels.load()
+    launcher = ["jax_ep.launch", "-n", "3", "--devices", "cpu", "-m", "tests.jobs.doctor"]
+    done = run(*launcher, "--transports", JAX_EP_NODES="a,b,a")
+    assert done.returncode == 0
+    for start, count in {
+        "ok      via local   process 0: 4 ranks on 1 machine": 2,
+        "skipped via peer    not tried: no process has several GPUs": 1,
+        "ok      via ipc     process 0, 2: 2 ranks": 2,
+        "ok      via nvshmem 3 ranks": 2,
+        "ok      via xla     3 ranks": 2,
+    }.items():
+        assert done.stdout.count(f"[0] {start}") == count, start
+
+
+@pytest.mark.usefixtures("on_host_threads")
+def test_a_transport_that_is_wrong_or_refused_is_not_ok(monkeypatch):
+    spoil(monkeypatch, 2)
+    assert [f[1:3] for f in _transports.check("local", Meeting([0]), 30)] == [
+        ("problem", f"4 ranks on 1 machine, {mode} mode: wrong results on rank 2")
+        for mode in ("throughput", "latency")
+    ]
+    monkeypatch.setattr(_native.load(), "why_unreachable", lambda *_: "no peer access")
+    assert [f[1:3] for f in _transports.check("peer", Meeting([0]), 30)] == [
+        ("warning", "not tried: device 0 cannot reach device 0: no peer access")
+    ]
+
+
+def test_a_job_that_ends_without_a_report_is_a_problem(monkeypatch):
+    monkeypatch.setattr(_native, "load", lambda: None)
+    monkeypatch.setattr(_own_job, "_program", lambda gpus: ["missing.py"])
+    with pytest.raises(RuntimeError, match=r"status 2: .*no script named 'missing\.py'"):
+        list(_own_job.check("ipc", 2, 30))
+
+
+def test_tasks_that_are_not_one_job_try_nothing(monkeypatch, capsys):
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "8")
+    status, found = transports(capsys)
+    assert status == 1
+    assert [[f["status"] for f in own] for own in found.values()] == [["skipped"]] * 5
+
+
+def test_the_report_to_share_names_no_folder_host_or_address(monkeypatch, capsys):
+    def leak():
+        raise OSError(
+            "/home/ann/x/a.so on gpu7.corp.example to boss:29500, 192.0.2.7:1 and [2001:db8::1]:2; "
+            "see /dev/infiniband/uverbs0 and jax 0.10.2"
+        )
+
+    monkeypatch.setattr(_report.socket, "gethostname", lambda: "gpu7")
+    monkeypatch.setenv("JAX_COORDINATOR_ADDRESS", "boss:29500")
+    monkeypatch.setattr(doctor.launch, "initialize", leak)
+    assert doctor.main(["--transports"]) == 1
+    assert (
+        "OSError: .../a.so on HOST to HOST:29500, HOST:1 and HOST:2; "
+        "see /dev/infiniband/uverbs0 and jax 0.10.2\n"
+    ) in capsys.readouterr().out
 
 
 def test_a_check_that_hangs_ends_the_run(monkeypatch, capsys):

@@ -2,6 +2,9 @@
 
 import itertools
 import json
+import os
+import re
+import socket
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -9,13 +12,23 @@ from typing import Any, Literal, NamedTuple
 class Finding(NamedTuple):
     topic: str
     # A warning is about speed, or a risk. Only a problem fails the run.
-    status: Literal["ok", "warning", "problem"]
+    status: Literal["ok", "skipped", "warning", "problem"]
     text: str
     fix: str = ""
     data: Any = None  # for JSON only
 
 
 Findings = dict[int, list[Finding]]  # by process
+
+
+def anonymous(finding: Finding) -> Finding:
+    """Without what an error's text may tell of the user and the site: folders, hosts, addresses."""
+    coordinator = os.environ.get("JAX_COORDINATOR_ADDRESS", "").rpartition(":")[0].strip("[]")
+    text = re.sub(r"(?<![\w.~])/(?!dev/|sys/|proc/)(?:[^\s/]+/)+", ".../", finding.text)
+    text = re.sub(r"\b\d+(\.\d+){3}\b|(\[|%5B)[\da-f]*:[\da-f:]+(\]|%5D)", "HOST", text)
+    for name in filter(None, (coordinator, socket.gethostname())):
+        text = re.sub(rf"(?<![\w-]){re.escape(name)}(\.[\w-]+)*(?![\w-])", "HOST", text)
+    return finding._replace(text=text)
 
 
 def healthy(findings: Findings) -> bool:
