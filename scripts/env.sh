@@ -1,10 +1,14 @@
 # Sourced with `extras` set: makes .venv on first use, installs this checkout in it, and enters it.
 # It installs again when the native sources, the metadata or the build settings have changed.
+# `pins` may hold further requirements, and `spare_archs` what to build for where there is no GPU.
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=${JAX_EP_VENV:-$root/.venv}
 [ -x "$venv/bin/python" ] || "${PYTHON:-python3}" -m venv "$venv"
 export PATH=$venv/bin:$PATH PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+# Modules are byte-compiled when first imported, which most never are. That has to be kept: without
+# it, every process that starts spends seconds on JAX's sources.
+unset PYTHONDONTWRITEBYTECODE
 
 if capabilities=$(timeout 60 nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null); then
   driver=$(timeout 60 nvidia-smi --query-gpu=driver_version --format=csv,noheader | sed -n '1s/\..*//p')
@@ -12,7 +16,8 @@ if capabilities=$(timeout 60 nvidia-smi --query-gpu=compute_cap --format=csv,noh
   # Only this machine's GPUs are built for. Those before 8.0 get the xla backend.
   archs=$(awk '$1 >= 8' <<<"$capabilities" | sort -u | paste -sd,)
 fi
-if [ -n "${archs:-}" ]; then
+archs=${archs:-${spare_archs:-}}
+if [ -n "$archs" ]; then
   export JAX_EP_CUDA_ARCHS=${JAX_EP_CUDA_ARCHS:-$archs}
 else
   export JAX_EP_CUDA=${JAX_EP_CUDA:-off}
@@ -23,10 +28,14 @@ stamp=$(cd "$root" && {
   find pyproject.toml CMakeLists.txt cmake csrc xla_ffi -type f | sort | xargs cat
 } | cksum)
 installed=$(cat "$venv/jax-ep.stamp" 2>/dev/null || true)
-for extra in ${extras//,/ }; do [ -e "$venv/jax-ep.$extra" ] || installed=; done
+read -ra requirements <<<"${pins:-}"
+read -ra wishes <<<"${extras//,/ } ${pins:-}"
+for wish in "${wishes[@]}"; do [ -e "$venv/jax-ep.$wish" ] || installed=; done
 if [ "$installed" != "$stamp" ]; then
   echo "Installing jax-ep[$extras] into $venv" >&2
-  python -m pip install --quiet --no-compile --disable-pip-version-check "$root[$extras]" >&2
+  # Unlike --no-compile, the variable reaches the build's own environment too.
+  PIP_COMPILE=false python -m pip install --quiet --disable-pip-version-check \
+    "$root[$extras]" ${requirements[@]+"${requirements[@]}"} >&2
   echo "$stamp" >"$venv/jax-ep.stamp"
-  for extra in ${extras//,/ }; do touch "$venv/jax-ep.$extra"; done
+  for wish in "${wishes[@]}"; do touch "$venv/jax-ep.$wish"; done
 fi

@@ -40,7 +40,7 @@ hypothesis.settings.load_profile("jax_ep")
 def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs a GPU with 20 GB free")
     config.addinivalue_line("markers", "soak: thousands of exchanges; slow on time-sliced ranks")
-    config.addinivalue_line("markers", "any_jax: slow, and no different with another JAX version")
+    config.addinivalue_line("markers", "once: proves little more on a second JAX version")
     if DISTRIBUTED:
         if config.getoption("numprocesses", None):
             raise pytest.UsageError("Cooperating processes must run tests in one order: drop -n.")

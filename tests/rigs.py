@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 import jax
 import numpy as np
+import pytest
 from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -216,9 +217,13 @@ def on(wanted=lambda rig: True, every=False):
     """
 
     def decorate(cls):
-        for rig in filter(wanted, selected(every)):
+        chosen = {rig.name: rig for rig in selected(every) if wanted(rig)}
+        for rig in chosen.values():
             name = f"{cls.__name__}_{rig.name}"
             members = {"rig": rig, "__test__": True, "__module__": cls.__module__}
+            if rig.name == "xla_local" and "xla_mesh" in chosen:
+                # xla_mesh runs the same backend, and host_local the same vmap.
+                members["pytestmark"] = [pytest.mark.once]
             setattr(sys.modules[cls.__module__], name, type(cls)(name, (cls,), members))
         cls.__test__ = False
         return cls

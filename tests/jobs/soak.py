@@ -110,7 +110,8 @@ def main(exchanges):
             free = native.free_bytes(jax.local_devices()[0].local_hardware_id) if on_gpus else 0
             return np.array([resident_bytes(), -free, native.allocated_bytes()]) / 2**20
 
-        for i in 3 * list(range(len(CALLS))):
+        # More passes let the resident size settle, where it is judged.
+        for i in (3 if on_gpus else 1) * list(range(len(CALLS))):
             run(i)
         before, start, done = memory(), time.monotonic(), 0
         while done < exchanges:
