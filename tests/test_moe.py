@@ -187,6 +187,23 @@ class MeshTest(unittest.TestCase):
         ids = np.concatenate([BALANCED[:12], SKEWED[12:]])
         self.assertEqual(check(with_gradients(layer), ids, inputs()), 3)
 
+    def test_pipeline_stages_under_a_vmap_with_an_spmd_axis(self):
+        devices = np.array(self.rig.devices[: self.rig.exactly(4)])
+        mesh = Mesh(devices.reshape(2, 2), ("pp", "ep"))
+        group = self.enterContext(self.rig.new_group_on(mesh, "ep"))
+        layer = make_layer(group, capacity_factor=1.0, token_spec=P("ep"))
+
+        def stages(ids, x, weights, w):
+            mapped = jax.vmap(layer, (0, None, None, 0), spmd_axis_name="pp")
+            y, stats = mapped(ids, x, weights, jnp.stack([w, 2 * w]))
+            return y.sum(0), stats.rounds
+
+        def expected(ids, x, weights, w):
+            return reference(ids[0], x, weights, w) + reference(ids[1], x, weights, 2 * w)
+
+        rounds = check(with_gradients(stages), np.stack([BALANCED, SKEWED]), inputs(), expected)
+        np.testing.assert_array_equal(rounds, [1, 3])
+
 
 def local_group(ranks=4):
     return jax_ep.Group.local(ranks, "ep", backend="xla")

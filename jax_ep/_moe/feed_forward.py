@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ep._grouped_matmul import grouped_matmul
+from jax_ep._moe import real_rows
 
 Params = Mapping[str, jax.Array]
 
@@ -21,45 +22,41 @@ class FeedForward:
     tensor_axis: str | None = None  # F is split over it, so results are partial sums.
 
     def dense(self, params: Params, x: jax.Array) -> jax.Array:
-        return self._apply(params, x, 0, jnp.dot, lambda bias: bias)
+        """For a shared expert, which has no biases."""
+        h = x @ jax.lax.collapse(params["w_in"], 1)
+
+        # Recomputed, so that the backward pass keeps h and none of its float32 intermediates.
+        @jax.checkpoint
+        def activate(h: jax.Array) -> jax.Array:
+            parts = jnp.split(h.astype(jnp.float32), self.parts, axis=-1)
+            return self._activate(*parts).astype(h.dtype)
+
+        return activate(h) @ params["w_out"]
 
     def grouped(self, params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """With a leading axis of experts on each parameter. The tail may hold anything."""
-        return self._apply(
-            params,
-            rows,
-            1,
-            functools.partial(grouped_matmul, group_sizes=group_sizes, zero_tail=False),
-            lambda bias: _bias_of_rows(bias, group_sizes, len(rows)),
-        )
-
-    def _apply(
-        self,
-        params: Params,
-        x: jax.Array,
-        leading: int,
-        matmul: Callable[[jax.Array, jax.Array], jax.Array],
-        spread: Callable[[jax.Array], jax.Array],
-    ) -> jax.Array:
-        # Gate and up are one matmul, so that x is read once and its gradient needs no sum.
-        h = matmul(x, jax.lax.collapse(params["w_in"], leading + 1))
+        matmul = functools.partial(grouped_matmul, group_sizes=group_sizes, zero_tail=False)
+        # Gate and up are one matmul, so that the rows are read once and their gradient is no sum.
+        h = matmul(rows, jax.lax.collapse(params["w_in"], 2))
         if "b_in" in params:
-            h += spread(jax.lax.collapse(params["b_in"], leading))
-        # Recomputed, so that the backward pass keeps h and none of its float32 intermediates.
-        y = matmul(jax.checkpoint(self._activate)(h), params["w_out"])
+            h += _bias_of_rows(jax.lax.collapse(params["b_in"], 1), group_sizes, len(rows))
+        h = real_rows.apply(self._activate, self.parts, h, group_sizes.sum())
+        y = matmul(h, params["w_out"])
         if "b_out" in params:
             bias = params["b_out"]
             if self.tensor_axis is not None:
                 bias = jnp.where(jax.lax.axis_index(self.tensor_axis) == 0, bias, 0)
-            y += spread(bias)
+            y += _bias_of_rows(bias, group_sizes, len(rows))
         return y
 
-    def _activate(self, h: jax.Array) -> jax.Array:
-        if not self.gated:
-            return self.activation(h.astype(jnp.float32)).astype(h.dtype)
-        gate, up = (half.astype(jnp.float32) for half in jnp.split(h, 2, axis=-1))
-        out = self.gated(gate, up) if callable(self.gated) else self.activation(gate) * up
-        return out.astype(h.dtype)
+    @property
+    def parts(self) -> int:
+        return 2 if self.gated else 1
+
+    def _activate(self, first: jax.Array, *up: jax.Array) -> jax.Array:
+        if callable(self.gated):
+            return self.gated(first, *up)
+        return self.activation(first) * up[0] if self.gated else self.activation(first)
 
 
 def _bias_of_rows(bias: jax.Array, group_sizes: jax.Array, rows: int) -> jax.Array:

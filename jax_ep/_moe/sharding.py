@@ -76,7 +76,7 @@ class Sharded:
             in_specs=specs,
             out_specs=(spec, P()),
             axis_names=frozenset(free if mesh.manual_axes else ()),
-            check_vma=all(map(_axes.is_checked, mesh.manual_axes)),
+            check_vma=self._checks_variance(mesh),
         )
 
         def reshard(array: jax.Array, spec: P) -> jax.Array:
@@ -106,6 +106,15 @@ class Sharded:
                 f"expected token_spec to split only the leading axes of x, {x.shape[:-1]}, and not "
                 f"over a tensor axis, {self._tensor_axes}; found {spec}. Leave those out."
             )
+
+    def _checks_variance(self, mesh: Any) -> bool:
+        if mesh.manual_axes:
+            return all(map(_axes.is_checked, mesh.manual_axes))
+        if self.token_spec is None:
+            return True
+        # An axis that is left out may be a vmap's spmd_axis_name, under which the check fails.
+        named = {*self.group._axes, *self._tensor_axes, *_axes.named_in(self.token_spec)}
+        return named >= set(mesh.axis_names)
 
     def _replicated_axes(self, x: jax.Array) -> Axes:
         """Inside the caller's map: the group's axes along which all ranks hold the same tokens."""

@@ -110,7 +110,7 @@ class MoE(nnx.Module):
         self._network = FeedForward(activation, gated, tensor_axis)
         self._maker = maker = Maker(group, kernel_init, param_dtype, tensor_axis, fsdp_axis)
 
-        parts = 2 if gated else 1
+        parts = self._network.parts
         self.router_kernel = maker.param("router_kernel", (hidden, num_experts), rngs.params())
         self.experts = Weights(maker, (width, parts, intermediate), num_experts, use_bias, rngs)
         if use_bias:
