@@ -36,7 +36,7 @@ class Ranks:
 
 def make_ranks(wanted: int | None, *, local: bool = False, backend: str = "auto") -> Ranks:
     """One rank per device when there are several devices, and otherwise all on the only one."""
-    if not jax.distributed.is_initialized():
+    if not local and not jax.distributed.is_initialized():
         # Read when the backend starts, so it must come before any use of a device.
         jax.config.update("jax_num_cpu_devices", wanted or DEFAULT_RANKS)
     devices = jax.devices()[:1] if local else jax.devices()

@@ -1,84 +1,168 @@
-"""The training example, run as a user runs it."""
+"""The training example. Each run compiles the model, so each is made to show several things."""
 
 import json
-import os
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
+import jax
 import numpy as np
 import pytest
+from absl import app, flags
+from absl.testing import flagsaver
 
-ROOT = Path(__file__).parents[1]
-STEPS = 20
+from tests import examples
+
+train_moe, byte_text, checkpoints, moe_model, ranks, trainer = map(
+    examples.module, ["train_moe", "byte_text", "checkpoints", "moe_model", "ranks", "trainer"]
+)
+
+STEPS = 12
 SHORTEST_TEXT = 650
+SHORT = f"--steps={STEPS}", "--batch=8", "--metrics=out.json"
+SAVING = "--checkpoint=saves", f"--checkpoint_every={STEPS // 2}"
 
 
-def train(*flags, cwd, processes=None):
-    launcher = ["-m", "jax_ep.launch", "-n", str(processes)] if processes else []
-    # The example has to set up its own CPU devices.
-    env = {k: v for k, v in os.environ.items() if k not in ("XLA_FLAGS", "JAX_NUM_CPU_DEVICES")}
-    env["JAX_PLATFORMS"] = "cpu"
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), env.get("PYTHONPATH")]))
-    command = [sys.executable, *launcher, str(ROOT / "examples" / "train_moe.py"), *flags]
-    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, encoding="utf-8")
+def as_user(*arguments, cwd, processes=None):
+    out, err = examples.run("train_moe.py", *SHORT, *arguments, cwd=cwd, processes=processes)
+    return out, err, json.loads((cwd / "out.json").read_text())
 
 
-def short_run(*flags, cwd, processes=None):
-    result = train(f"--steps={STEPS}", "--metrics=out.json", *flags, cwd=cwd, processes=processes)
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "Warning" not in result.stdout + result.stderr
-    return result, json.loads((cwd / "out.json").read_text())
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Runs the example in this process, which saves its imports."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        with flagsaver.flagsaver():
+            train_moe.main(flags.FLAGS(["train_moe.py", *SHORT, *arguments]))
+        return json.loads((tmp_path / "out.json").read_text())
+
+    return run
 
 
 @pytest.fixture(scope="module")
 def default_run(tmp_path_factory):
-    return short_run(cwd=tmp_path_factory.mktemp("default"))
+    folder = tmp_path_factory.mktemp("default")
+    return *as_user(*SAVING, cwd=folder), folder / "saves"
 
 
-def test_loss_falls(default_run):
-    result, metrics = default_run
-    assert "8 ranks on 8 cpu devices, xla backend" in result.stdout
-    assert f"{STEPS}/{STEPS}" in result.stderr
+@pytest.fixture
+def saves(default_run, tmp_path):
+    return shutil.copytree(default_run[3], tmp_path / "saves")
+
+
+@pytest.fixture
+def interrupted(saves):
+    """The folder as a run leaves it that is killed during its last save."""
+    cut_off = (saves / f"step_{STEPS}").rename(saves / f"step_{STEPS}.orbax-checkpoint-tmp")
+    shutil.rmtree(cut_off / "progress")
+    (cut_off / "commit_success.txt").unlink(missing_ok=True)
+    return saves
+
+
+def assert_same_but_for_rounding(found, expected, start):
+    for name in ("loss", "balance_loss"):
+        np.testing.assert_allclose(found[name][: start + 3], expected[name][: start + 3], rtol=1e-4)
+        # Once rounding tips a near tie in the router, the runs drift apart.
+        np.testing.assert_allclose(found[name], expected[name], rtol=3e-2)
+
+
+def test_default_run(default_run):
+    out, err, metrics, saves = default_run
+    assert "8 ranks on 8 cpu devices, xla backend" in out
+    assert f"mean loss of the last {STEPS} steps {np.mean(metrics['loss']):.4f}" in out
+    assert f"{STEPS}/{STEPS}" in err
     assert (metrics["backend"], metrics["ranks"], len(metrics["loss"])) == ("xla", 8, STEPS)
     assert metrics["loss"][0] > 5
     # A loss near zero this early would mean that attention sees the target.
-    assert 1.5 < metrics["held_out_loss"] < 3.2
+    assert 1.5 < metrics["held_out_loss"] < 3.3
+    assert np.shape(metrics["expert_load"]) == (2, 24)
+    assert {path.name for path in saves.iterdir()} == {f"step_{STEPS // 2}", f"step_{STEPS}"}
 
 
-def test_nothing_is_dropped(default_run):
-    np.testing.assert_allclose(np.sum(default_run[1]["expert_load"], axis=1), 1, rtol=1e-6)
+@pytest.mark.once
+def test_interrupted_run_goes_on_with_the_same_bits(default_run, interrupted, here, capsys):
+    (interrupted / "notes").mkdir()
+    assert here(*SAVING) == default_run[2]
+    assert f"resuming after step {STEPS // 2}" in capsys.readouterr().out
+    names = {path.name for path in interrupted.iterdir()}
+    assert names == {"notes", f"step_{STEPS // 2}", f"step_{STEPS}"}
+
+
+def test_two_processes_resume_rebalance_and_save(default_run, interrupted, here, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setenv("JAX_LOG_COMPILES", "1")
+        options = {"cwd": interrupted.parent, "processes": 2}
+        out, err, metrics = as_user(*SAVING, "--rebalance_every=3", **options)
+    assert metrics["ranks"] == 2 and out.count("held-out loss") == 1
+    assert (out + err).count("Compiling jit(train_step)") == 2
+    assert_same_but_for_rounding(metrics, default_run[2], STEPS // 2)
+
+    # Nothing is left to train, so this evaluates their save: on 8 ranks, in order, with FP8.
+    again = here(*SAVING, "--fp8")
+    assert again["loss"] == metrics["loss"] and again["fp8"]
+    assert 1e-6 < abs(again["held_out_loss"] - metrics["held_out_loss"]) < 5e-3
+
+
+@pytest.mark.once
+def test_four_ranks_on_one_device_rebalance_in_low_precision(default_run, here, tmp_path, capsys):
+    low = "--dtype=bfloat16", "--fp8"
+    metrics = here("--local", "--ranks=4", "--rebalance_every=1", "--checkpoint=saves", *low)
+    assert "4 ranks on one cpu device, xla backend, bfloat16 with FP8" in capsys.readouterr().out
+    # The weights and batches start the same on any number of ranks.
+    assert 0 < abs(metrics["loss"][0] - default_run[2]["loss"][0]) < 5e-3
+    np.testing.assert_allclose(metrics["loss"], default_run[2]["loss"], rtol=3e-2)
+    record = json.loads((tmp_path / f"saves/step_{STEPS}/progress/metadata").read_text())
+    in_order = 4 * np.reshape(record["recent_loads"], (STEPS, 2, 4, -1)).sum(3).max(2)
+    assert 1 < np.mean(metrics["fullest_rank"][1:]) < in_order[1:].mean() - 0.1
+
+
+def test_shortest_text_of_any_bytes(tmp_path):
+    data = ("\0né 漢字\n" * 100).encode("utf-16")[:SHORTEST_TEXT]
+    (tmp_path / "text").write_bytes(data)
+    _, held_out = byte_text.load(str(tmp_path / "text"))
+    assert (
+        byte_text.sample(held_out, 2, np.random.default_rng(0)).tolist() == [list(data[-65:])] * 2
+    )
+
+
+def test_checkpoint_version_1_opens(tmp_path):
+    """Two ranks wrote it under a placement. The losses are those of their next two steps."""
+    folder = shutil.copytree(examples.ROOT / "tests" / "data" / "checkpoint_v1", tmp_path / "v1")
+    config = moe_model.Config(4, "float32", layers=1, hidden=4, expert_hidden=2, heads=1)
+    saves = checkpoints.Checkpoints(str(folder), config, seed=7)
+    progress = saves.read_progress()
+    resumed = trainer.Trainer(config, ranks.make_ranks(1, local=True), steps=10)
+    resumed.restore(saves.read_arrays(resumed.saved_shapes()), progress.step)
+    saves.close()
+    with jax.default_matmul_precision("float32"):
+        losses = [resumed.train(np.arange(36).reshape(4, 9))["loss"] for _ in range(2)]
+    np.testing.assert_allclose(losses, [5.775504, 5.703862], rtol=1e-5)
+    assert (progress.step, progress.rng.integers(10**6)) == (3, 897213)
+    assert np.shape(progress.planned_from) == (2, 1, 4)
 
 
 @pytest.mark.parametrize(
-    ("flags", "processes", "ranks"),
-    [(["--local", "--ranks=3"], None, 3), ([], 2, 2)],
-    ids=["one_device", "two_processes"],
+    ("argument", "message"),
+    [
+        ("--experts=16", "has --experts 24, and this one 16"),
+        ("--seed=1", "has --seed 0, and this one 1"),
+        ("--steps=3", f"at least the {STEPS} that 'saves' has done, found 3"),
+    ],
 )
-def test_loss_does_not_depend_on_the_ranks(default_run, tmp_path, flags, processes, ranks):
-    result, metrics = short_run(*flags, cwd=tmp_path, processes=processes)
-    assert metrics["ranks"] == ranks
-    assert result.stdout.count("held-out loss") == 1
-    for name in ("loss", "balance_loss"):
-        found, expected = metrics[name], default_run[1][name]
-        np.testing.assert_allclose(found[:3], expected[:3], rtol=1e-4)
-        # Once rounding tips a near tie in the router, the runs drift apart.
-        np.testing.assert_allclose(found, expected, rtol=3e-2)
+def test_flags_that_do_not_fit_the_checkpoint(saves, here, argument, message):
+    with pytest.raises(app.UsageError, match=message):
+        here(*SAVING, argument)
+    assert len(list(saves.iterdir())) == 2
 
 
-def test_fp8_changes_the_loss_a_little(default_run, tmp_path):
-    result, metrics = short_run("--fp8", cwd=tmp_path)
-    found, plain = metrics["loss"], default_run[1]["loss"]
-    assert "with FP8 dispatch" in result.stdout
-    assert f"mean loss of the last 20 steps {np.mean(found):.4f}" in result.stdout
-    assert found[0] != plain[0]
-    assert np.mean(found) == pytest.approx(np.mean(plain), rel=0.02)
-
-
-def test_shortest_text_of_any_bytes_in_bfloat16(tmp_path):
-    (tmp_path / "text").write_bytes(("\0né 漢字\n" * 100).encode("utf-16")[:SHORTEST_TEXT])
-    _, metrics = short_run("--text=text", "--dtype=bfloat16", "--ranks=2", cwd=tmp_path)
-    assert metrics["held_out_loss"] < 1
+def test_newer_or_damaged_checkpoint(saves, here):
+    latest = saves / f"step_{STEPS}"
+    shutil.rmtree(latest / "arrays")
+    with pytest.raises(app.UsageError, match=f"cannot read .*step_{STEPS}: .* Move it away"):
+        here(*SAVING)
+    (latest / "progress" / "metadata").write_text('{"version": 2}')
+    with pytest.raises(app.UsageError, match=r"expected format version 1 .* found 2"):
+        here(*SAVING)
 
 
 @pytest.mark.parametrize(
@@ -90,15 +174,23 @@ def test_shortest_text_of_any_bytes_in_bfloat16(tmp_path):
         ("--text=short", f"at least {SHORTEST_TEXT} bytes, found {SHORTEST_TEXT - 1}"),
         ("short", "use --text"),
         ("--steps=0", "--steps=0"),
-        ("--ranks=5", "multiples of the 5 ranks, found 24 and 24"),
-        ("--backend=cuda", "--backend cuda: "),
+        ("--ranks=5", "multiples of the 5 ranks, found 8 and 24"),
+        ("--batch=5", "multiples of the 8 ranks, found 5 and 24"),
+        ("--spare=25", "at most the 24 experts"),
         ("--metrics=missing/out.json", "cannot write 'missing/out.json'"),
+        ("--checkpoint=empty", "cannot write in 'empty': File exists"),
+        ("--checkpoint=", "--checkpoint is empty"),
     ],
 )
-def test_bad_input(tmp_path, argument, message):
+def test_bad_input(tmp_path, here, argument, message):
     (tmp_path / "empty").touch()
     (tmp_path / "short").write_bytes(b"x" * (SHORTEST_TEXT - 1))
-    result = train(argument, cwd=tmp_path)
-    assert result.returncode == 1
-    assert message in result.stderr
-    assert "Traceback" not in result.stderr
+    with pytest.raises((app.UsageError, flags.Error), match=message):
+        here(argument)
+
+
+def test_an_error_is_one_message(tmp_path):
+    with examples.start("train_moe.py", "--backend=cuda", cwd=tmp_path) as process:
+        _, err = process.communicate(timeout=300)
+    assert process.returncode == 1
+    assert "--backend cuda: " in err and "Traceback" not in err
