@@ -86,12 +86,12 @@ def without_address_randomization():
     return []
 
 
-def run(folder, scenario):
+def run(folder, scenario, program="protocol_test"):
     env = dict(os.environ, TSAN_OPTIONS="halt_on_error=1")
     env.pop("LD_PRELOAD", None)
     if (allowed := host_kernels.ROOT / f"tests/native/{scenario}.supp").exists():
         env["TSAN_OPTIONS"] += f" suppressions='{allowed}'"
-    command = [folder / "tests/native/protocol_test", scenario, env.get("JAX_EP_TEST_SEED", "0")]
+    command = [folder / "tests/native" / program, scenario, env.get("JAX_EP_TEST_SEED", "0")]
     return subprocess.run(
         [*without_address_randomization(), *command],
         env=env,
@@ -104,6 +104,11 @@ def run(folder, scenario):
 @pytest.mark.parametrize("scenario", SEQUENCES + FAULTS)
 def test_protocol(scenario):
     done = run(host_kernels.build(*BUILD), scenario)
+    assert done.returncode == 0, done.stderr
+
+
+def test_csrc_by_itself():
+    done = run(host_kernels.build(*BUILD), "", "round_trip_test")
     assert done.returncode == 0, done.stderr
 
 

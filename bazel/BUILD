@@ -1,0 +1,1 @@
+# Rules and repositories for the BUILD files of csrc and xla_ffi.

@@ -1,0 +1,3 @@
+"""The compiler's options, as in CMakeLists.txt."""
+
+COPTS = ["-std=c++20", "-fno-strict-aliasing", "-fvisibility=hidden"]
