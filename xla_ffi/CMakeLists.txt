@@ -16,6 +16,8 @@ function(add_module module core)
 endfunction()
 
 if(JAX_EP_HOST)
+  # Optimising the bindings would be a quarter of the build, and they are not on a call's path.
+  set_source_files_properties(module.cc PROPERTIES COMPILE_OPTIONS -O0)
   add_module(_jax_ep_host jax_ep_core)
 else()
   add_module(_jax_ep_cuda jax_ep_core)
