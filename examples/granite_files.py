@@ -86,7 +86,8 @@ def read_config(folder: Path) -> Config:
 
     fields = dataclasses.fields(Config)
     for field in fields:
-        value, kinds = stored.get(field.name), (int, field.type)
+        value: Any = stored.get(field.name)
+        kinds = int, field.type
         if field.default is dataclasses.MISSING and not (type(value) in kinds and value > 0):
             raise app.UsageError(
                 f"{path}: expected {field.name} to be a positive number, found {value!r}. "

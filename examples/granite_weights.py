@@ -22,7 +22,8 @@ class _Tensors:
     def __init__(self, folder: Path) -> None:
         index = folder / "model.safetensors.index.json"
         listed = read_json(index).get("weight_map", {}).values() if index.exists() else ()
-        self._folder, self._files = folder, {}
+        self._folder = folder
+        self._files: dict[str, Any] = {}
         for name in sorted(set(listed)) or ["model.safetensors"]:
             try:
                 file = safe_open(folder / name, framework="numpy")

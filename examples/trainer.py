@@ -43,8 +43,8 @@ class Trainer:
             LEARNING_RATE / 10, LEARNING_RATE, steps // 10, steps, LEARNING_RATE / 10
         )
         self.adam = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(schedule, b2=0.95))
-        graph, params = nnx.split(nnx.eval_shape(lambda: self._new_model(0)))
-        params = nnx.to_pure_dict(params)
+        graph, variables = nnx.split(nnx.eval_shape(lambda: self._new_model(0)))
+        params = nnx.to_pure_dict(variables)
 
         # The experts' weights and Adam moments are split over the ranks; the rest is replicated.
         def sharded(path: Any, leaf: Any) -> jax.ShapeDtypeStruct:

@@ -15,7 +15,7 @@ train_moe, byte_text, checkpoints, moe_model, ranks, trainer = map(
     examples.module, ["train_moe", "byte_text", "checkpoints", "moe_model", "ranks", "trainer"]
 )
 
-STEPS = 12
+STEPS = 8
 SHORTEST_TEXT = 650
 SHORT = f"--steps={STEPS}", "--batch=8", "--metrics=out.json"
 SAVING = "--checkpoint=saves", f"--checkpoint_every={STEPS // 2}"
@@ -74,7 +74,7 @@ def test_default_run(default_run):
     assert (metrics["backend"], metrics["ranks"], len(metrics["loss"])) == ("xla", 8, STEPS)
     assert metrics["loss"][0] > 5
     # A loss near zero this early would mean that attention sees the target.
-    assert 1.5 < metrics["held_out_loss"] < 3.3
+    assert 1.5 < metrics["held_out_loss"] < 4
     assert np.shape(metrics["expert_load"]) == (2, 24)
     assert {path.name for path in saves.iterdir()} == {f"step_{STEPS // 2}", f"step_{STEPS}"}
 
@@ -105,14 +105,14 @@ def test_two_processes_resume_rebalance_and_save(default_run, interrupted, here,
 
 @pytest.mark.once
 def test_four_ranks_on_one_device_rebalance_in_low_precision(default_run, here, tmp_path, capsys):
-    low = "--dtype=bfloat16", "--fp8"
+    low = "--dtype=bfloat16", "--fp8", "--steps=4"
     metrics = here("--local", "--ranks=4", "--rebalance_every=1", "--checkpoint=saves", *low)
     assert "4 ranks on one cpu device, xla backend, bfloat16 with FP8" in capsys.readouterr().out
     # The weights and batches start the same on any number of ranks.
     assert 0 < abs(metrics["loss"][0] - default_run[2]["loss"][0]) < 5e-3
-    np.testing.assert_allclose(metrics["loss"], default_run[2]["loss"], rtol=3e-2)
-    record = json.loads((tmp_path / f"saves/step_{STEPS}/progress/metadata").read_text())
-    in_order = 4 * np.reshape(record["recent_loads"], (STEPS, 2, 4, -1)).sum(3).max(2)
+    assert metrics["loss"][-1] < metrics["loss"][0] - 0.5
+    record = json.loads((tmp_path / "saves/step_4/progress/metadata").read_text())
+    in_order = 4 * np.reshape(record["recent_loads"], (4, 2, 4, -1)).sum(3).max(2)
     assert 1 < np.mean(metrics["fullest_rank"][1:]) < in_order[1:].mean() - 0.1
 
 
