@@ -23,6 +23,16 @@ else
   export JAX_EP_CUDA=${JAX_EP_CUDA:-off}
 fi
 
+# uv is far quicker than pip, but ignores pip's settings. So it is used only if it was put here.
+install_packages() {
+  if [ -x "$venv/bin/uv" ]; then
+    uv pip install --quiet --python "$venv" --reinstall-package jax-ep "$@" >&2
+  else
+    # Unlike --no-compile, the variable reaches the build's own environment too.
+    PIP_COMPILE=false python -m pip install --quiet --disable-pip-version-check "$@" >&2
+  fi
+}
+
 stamp=$(cd "$root" && {
   echo "${JAX_EP_CUDA:-} ${JAX_EP_CUDA_ARCHS:-} $(command -v nvcc || true)"
   find pyproject.toml CMakeLists.txt cmake csrc xla_ffi -type f | sort | xargs cat
@@ -33,9 +43,7 @@ read -ra wishes <<<"${extras//,/ } ${pins:-}"
 for wish in "${wishes[@]}"; do [ -e "$venv/jax-ep.$wish" ] || installed=; done
 if [ "$installed" != "$stamp" ]; then
   echo "Installing jax-ep[$extras] into $venv" >&2
-  # Unlike --no-compile, the variable reaches the build's own environment too.
-  PIP_COMPILE=false python -m pip install --quiet --disable-pip-version-check \
-    "$root[$extras]" ${requirements[@]+"${requirements[@]}"} >&2
+  install_packages "$root[$extras]" ${requirements[@]+"${requirements[@]}"}
   echo "$stamp" >"$venv/jax-ep.stamp"
   for wish in "${wishes[@]}"; do touch "$venv/jax-ep.$wish"; done
 fi

@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import importlib.util
 import re
 
 import jax
@@ -18,7 +19,10 @@ RANKS = 64
 
 
 @pytest.fixture
-def kernels():
+def kernels(monkeypatch):
+    """Either build of the kernels will do."""
+    if not importlib.util.find_spec("_jax_ep_cuda"):
+        monkeypatch.setattr(_native, "load", _native.load_nvshmem)
     try:
         _native.load()
     except _native.KernelsUnavailable as why:
@@ -62,9 +66,10 @@ def plan_only(group, x, ids, weights):
 )
 def test_the_cuda_backend_is_its_custom_calls_and_nothing_else(fn, expected):
     text = lower(fn, "cuda", "cuda")
+    prefix = "jax_ep_nvshmem_" if _native.load is _native.load_nvshmem else "jax_ep_"
     targets = re.findall(r"custom_call @(\w+)", text)
     assert collections.Counter(targets) == collections.Counter(
-        f"jax_ep_{op}_gated" for op in expected.split()
+        f"{prefix}{op}_gated" for op in expected.split()
     )
     assert sorted(map(int, re.findall(r"\bsite = (\d+)", text))) == list(range(len(targets)))
     assert not re.search("all_gather|all_to_all|all_reduce|has_side_effect = true", text)
