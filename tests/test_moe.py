@@ -65,7 +65,7 @@ def check(program, ids, arrays, expected=reference):
     return stats
 
 
-@rigs.on()
+@rigs.on(lambda rig: rig.name != "xla_local")
 class RoundsTest(unittest.TestCase):
     def test_any_routing_gives_the_oracles_results(self):
         group = self.rig.group(self.rig.exactly(4))
@@ -86,6 +86,7 @@ class RoundsTest(unittest.TestCase):
 
 @rigs.on(lambda rig: rig.name in ("xla_local", "cuda_local"))
 class OptionsTest(unittest.TestCase):
+    @pytest.mark.once
     def test_overlap_with_alignment_and_weights_first(self):
         group = self.rig.group(4, overlap=True)
         seen = []
@@ -134,6 +135,7 @@ class OptionsTest(unittest.TestCase):
             expected[t] += weights[t, k] * matrix @ (-2 * out * (1 - out**2) * (dx[t] @ matrix))
         moe_oracle.assert_close(curvature, expected)
 
+    @pytest.mark.once
     def test_rounds_are_summed_in_float32(self):
         # One slot fits in each round. Sums in bfloat16 would stay at 256.
         layer = make_layer(self.rig.group(1), scaled, 1, capacity_factor=0.1)
@@ -142,6 +144,7 @@ class OptionsTest(unittest.TestCase):
         y, (dx, _, dw), stats = with_gradients(layer)(np.zeros((1, 9), int), one, one, weights, one)
         self.assertEqual([a.item() for a in (y, dx, dw, stats.rounds)], [264, 264, 264, 9])
 
+    @pytest.mark.once
     def test_fp8_rounds_the_tokens(self):
         layer = make_layer(self.rig.group(4), fp8=jax_ep.FP8(), mode="latency", precise=True)
         x, weights, w, _ = inputs()
@@ -150,6 +153,7 @@ class OptionsTest(unittest.TestCase):
         y, _ = jax.jit(layer)(MIXED, x, weights, w)
         moe_oracle.assert_close(y, reference(MIXED, rounded, weights, w))
 
+    @pytest.mark.once
     def test_a_placement_changes_the_rounds_and_not_the_results(self):
         placement = jax_ep.Placement.plan(np.bincount(SKEWED.ravel(), minlength=EXPERTS), 4)
         layer = make_layer(

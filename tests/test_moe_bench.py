@@ -6,6 +6,7 @@ import pytest
 from jax_ep.bench import _layers, layer
 
 
+@pytest.mark.once
 def test_every_row_is_checked(capsys):
     flags = "--ranks 2 --tokens 8 --hidden 8 --experts 4 --slots 2 --shared 4 --dtype f32"
     assert layer.main([*flags.split(), "--capacity-factor", "1.5"]) == 0

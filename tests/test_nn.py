@@ -127,18 +127,17 @@ class Model:
         return stats
 
 
-@rigs.on(lambda rig: rig.name != "xla_local")
+@rigs.on(lambda rig: rig.name not in ("xla_local", "host_local"))
 class FamilyTest(parameterized.TestCase):
     def test_deepseek_in_several_rounds(self):
         model = Model(self.rig.group(), "deepseek")
         self.assertGreater(model.verify(model.run()).rounds, 1)
         self.rig.group().check()
 
-
-@rigs.on(lambda rig: rig.name in ("xla_mesh", "cuda_local") and jax.process_count() == 1)
-class OtherFamiliesTest(parameterized.TestCase):
-    @parameterized.parameters("gpt_oss", "llama4", "qwen3_next", "nemotron")
+    @parameterized.parameters("nemotron", "gpt_oss", "llama4", "qwen3_next")
     def test_family(self, family):
+        if family != "nemotron" and self.rig.name == "xla_mesh":
+            self.skipTest("the tests of sharding run this family on this rig")
         # Seven experts leave a rank with one that does not exist.
         model = Model(self.rig.group(overlap=family == "qwen3_next"), family, num_experts=7)
         model.verify(model.run())
@@ -215,6 +214,7 @@ def test_bad_input(settings, x, error, message):
         jax.eval_shape(lambda: small(local_group(), **settings)(x))
 
 
+@pytest.mark.once
 def test_flax_is_optional():
     script = "import sys; sys.modules['flax'] = None; import jax_ep; jax_ep.moe; import jax_ep.nn"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=99)

@@ -21,6 +21,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("model", MODELS)
+@pytest.mark.once
 def test_models(model):
     experts, biased, settings = MODELS[model]
     rng = np.random.default_rng(0)

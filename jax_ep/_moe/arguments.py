@@ -97,7 +97,7 @@ def replicated(params: Any, specs: Any, placement: Placement, group: Group) -> A
     split = [group._axes[0] in _axes.named_in(spec) for spec in jax.tree.leaves(specs)]
     pairs = list(zip(leaves, split, strict=True))
     grown = iter(placement.replicate([leaf for leaf, s in pairs if s], group=group))
-    return tree.unflatten([next(grown) if s else leaf for leaf, s in pairs])
+    return jax.tree.unflatten(tree, [next(grown) if s else leaf for leaf, s in pairs])
 
 
 def _check_placement(placement: Any, group: Group, num_experts: int) -> None:

@@ -47,7 +47,7 @@ def run(first: Step, later: Step, ids: jax.Array, *arguments: Any) -> tuple[jax.
 
     def hoisted(step: Step) -> tuple[Step, Axes]:
         """The step, with its tracers moved to `arrays`, and the axes that it communicates over."""
-        traced = jax.make_jaxpr(lambda i, a: step(i, *tree.unflatten(a)))(ids, leaves)
+        traced = jax.make_jaxpr(lambda i, a: step(i, *jax.tree.unflatten(tree, a)))(ids, leaves)
         jaxpr, constants = traced.jaxpr, list(traced.consts)
         axes = {e.name for e in jaxpr.effects if isinstance(e, _compat.NamedAxisEffect)}
         places = {}

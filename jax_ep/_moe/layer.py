@@ -100,7 +100,8 @@ def moe(
     one_round = Round(group, num_experts, experts, options, alignment, zero_tail)
 
     def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, MoEStats]:
-        return run_rounds(one_round, tokens, *given, specs, axes)
+        params, placement = given
+        return run_rounds(one_round, tokens, params, placement, specs, axes)
 
     whole = jax.tree.map(lambda _: P(), placement)
     return Sharded(on_rank, group, (specs, whole), options.token_spec)(tokens, (params, placement))

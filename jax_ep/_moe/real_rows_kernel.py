@@ -53,7 +53,7 @@ def _is_elementwise(jaxpr: Any) -> bool:
             inner = eqn.params["jaxpr" if eqn.primitive.name == "jit" else "call_jaxpr"]
             return not inner.consts and _is_elementwise(inner.jaxpr)
         shapes = {var.aval.shape for var in eqn.invars} - {(), eqn.outvars[0].aval.shape}
-        arrays = [v for v in eqn.invars if isinstance(v, Literal) and v.aval.shape]
+        arrays = [v for v in eqn.invars if isinstance(v, Literal) and jnp.ndim(v.val)]
         return eqn.primitive.name in _PRIMITIVES and not shapes and not arrays
 
     return all(map(allowed, jaxpr.eqns))

@@ -155,7 +155,8 @@ class MoE(nnx.Module):
         )
 
         def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, Stats]:
-            return self._on_rank(*tokens, *given, specs, dtype, axes)
+            (x, real), (params, placement) = tokens, given
+            return self._on_rank(x, real, params, placement, specs, dtype, axes)
 
         whole = jax.tree.map(lambda _: P(), placement)
         sharded = Sharded(on_rank, self.group, (specs, whole), self.options.token_spec)
