@@ -6,6 +6,8 @@ and only then deletes an older one. With several processes, all must see the sam
 
 import contextlib
 import dataclasses
+import logging
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -40,7 +42,7 @@ class Progress:
 
 class Checkpoints:
     def __init__(self, folder: str, config: Config, seed: int) -> None:
-        import orbax.checkpoint as ocp  # Takes seconds, which a run with no saves is spared.
+        import orbax.checkpoint as ocp  # A run with no saves is spared the time.
 
         if not folder:
             raise app.UsageError("--checkpoint is empty. Pass a folder.")
@@ -72,6 +74,8 @@ class Checkpoints:
         try:
             self._manager.save(progress.step, args=items, force=True)
         except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
+            # It would log the same error again for every array.
+            logging.getLogger("asyncio").disabled = True
             raise app.UsageError(
                 f"--checkpoint: cannot save step {progress.step} in {self._path}: "
                 f"{_first_line(error)}. Earlier saves are intact: make room, and run again."
@@ -126,4 +130,6 @@ class Checkpoints:
 
 
 def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".partition("\n")[0][:300]
+    """Without the bracketed source locations that TensorStore appends."""
+    line = f"{type(error).__name__}: {error}".partition("\n")[0]
+    return re.split(r" \[(?:source locations|tensorstore_spec)", line)[0]

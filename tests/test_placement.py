@@ -5,10 +5,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
+from flax import nnx
 from jax.sharding import AxisType, NamedSharding
 
 import jax_ep
+import jax_ep.nn
 from jax_ep import Placement, move_experts
 from jax_ep._placement import moving
 from tests import rigs
@@ -190,3 +193,20 @@ def test_bad_moves():
         move_experts(w, old, random_placement(0, experts=7))
     with pytest.raises(TypeError, match="new to be a Placement or None, found list"):
         move_experts(w, old, [old])
+
+
+def test_a_layer_and_its_optimiser_move_in_one_call():
+    mesh = jax.make_mesh((4,), ("ep",), devices=jax.devices("cpu"))
+    with jax_ep.Group(mesh, "ep", backend="xla") as group, jax.set_mesh(mesh):
+        router = jax_ep.Router(top_k=2)
+        layer = jax_ep.nn.MoE(4, 2, 8, router=router, group=group, rngs=nnx.Rngs(0))
+        optimizer = nnx.Optimizer(layer, optax.adam(0.1), wrt=nnx.Param)
+        moments = optimizer.opt_state[0].mu["experts"]["w_out"]
+        moments[...] = 2 * layer.experts.w_out[...]
+        x, placement = np.random.default_rng(0).random((8, 4), np.float32), random_placement(0)
+        expected, before = layer(x)[0], np.asarray(moments[...])
+        state = nnx.state((layer, optimizer))
+        state = move_experts(state, None, placement, where=lambda path: "experts" in path)
+        nnx.update((layer, optimizer), state)
+        np.testing.assert_allclose(layer(x, placement=placement)[0], expected, atol=1e-6)
+        np.testing.assert_array_equal(moments[...], in_order_of(placement, before))

@@ -15,6 +15,9 @@ train_moe, byte_text, checkpoints, moe_model, ranks, trainer = map(
     examples.module, ["train_moe", "byte_text", "checkpoints", "moe_model", "ranks", "trainer"]
 )
 
+# Orbax uses names that the newest JAX has deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
+
 STEPS = 8
 SHORTEST_TEXT = 650
 SHORT = f"--steps={STEPS}", "--batch=8", "--metrics=out.json"
@@ -153,6 +156,15 @@ def test_flags_that_do_not_fit_the_checkpoint(saves, here, argument, message):
     with pytest.raises(app.UsageError, match=message):
         here(*SAVING, argument)
     assert len(list(saves.iterdir())) == 2
+
+
+def test_a_save_that_fails(tmp_path):
+    saves = checkpoints.Checkpoints(str(tmp_path / "saves"), moe_model.Config(2, "float32"), seed=0)
+    (tmp_path / "saves").rmdir()
+    (tmp_path / "saves").touch()
+    with pytest.raises(app.UsageError, match=r"cannot save step 0 in .*Earlier saves are intact"):
+        saves.save({"w": np.ones(2)}, checkpoints.Progress(np.random.default_rng(0)))
+    saves.close()
 
 
 def test_newer_or_damaged_checkpoint(saves, here):
