@@ -11,7 +11,7 @@ import jax
 import pytest
 
 from jax_ep import launch
-from tests import quick_compiles
+from tests import once, quick_compiles
 
 pytest.register_assert_rewrite("tests.contract")
 
@@ -47,6 +47,11 @@ def pytest_configure(config):
         launch.initialize()
         if not jax.distributed.is_initialized():
             raise pytest.UsageError("Set JAX_NUM_PROCESSES and JAX_PROCESS_ID too.")
+
+
+def pytest_itemcollected(item):
+    if once.PATTERN.search(item.nodeid):
+        item.add_marker("once")
 
 
 def pytest_collection_modifyitems(config, items):

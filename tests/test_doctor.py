@@ -108,7 +108,6 @@ def transports(capsys, *flags):
     }
 
 
-@pytest.mark.once
 @pytest.mark.usefixtures("on_host_threads")
 def test_one_command_tries_every_transport(monkeypatch, capsys):
     program = ["--devices", "cpu", "-m", "tests.jobs.doctor"]
@@ -126,7 +125,6 @@ def test_one_command_tries_every_transport(monkeypatch, capsys):
     assert status == 0
 
 
-@pytest.mark.once
 def test_a_job_on_uneven_nodes_says_what_it_cannot_try():
     host_kernels.load()
     launcher = ["jax_ep.launch", "-n", "3", "--devices", "cpu", "-m", "tests.jobs.doctor"]

@@ -61,7 +61,7 @@ def test_faults_that_a_job_survives():
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.once)])
+@pytest.mark.parametrize("remote", [False, True])
 def test_each_survivor_names_a_killed_rank(remote):
     if remote and GPUS and not importlib.util.find_spec("_jax_ep_nvshmem"):
         pytest.skip("jax-ep was built without NVSHMEM")
@@ -88,7 +88,6 @@ def test_several_devices_in_each_of_several_processes():
     assert passed(done, "two_devices_each") == [0, 1]
 
 
-@pytest.mark.once
 @pytest.mark.soak
 def test_a_short_soak():
     done = launch("tests.jobs.soak", "300")
@@ -96,7 +95,7 @@ def test_a_short_soak():
 
 
 @pytest.mark.skipif(GPUS > 0, reason="run the whole suite under the launcher there")
-@pytest.mark.parametrize("rig", [pytest.param("xla_mesh", marks=pytest.mark.once), "host_mesh"])
+@pytest.mark.parametrize("rig", ["xla_mesh", "host_mesh"])
 def test_the_contract_holds_between_processes(rig):
     files = ["tests/test_combine.py", "tests/test_capacity.py"]
     done = launch(

@@ -14,8 +14,6 @@ import pytest
 
 from tests import host_kernels
 
-pytestmark = pytest.mark.once
-
 SEQUENCES = [
     "one_rank",
     "two_ranks",
