@@ -10,7 +10,7 @@ from typing import Any
 from jax.sharding import AbstractMesh, Mesh
 
 from jax_ep import _checks
-from jax_ep._runtime import Link, Settings, Topology, open_backend
+from jax_ep._runtime import Link, Settings, Topology, Wait, open_backend
 
 DEFAULT_HEAP_BYTES = 64 * 2**20
 MIN_HEAP_BYTES = 64 * 2**10
@@ -129,6 +129,22 @@ class Group:
           "nvshmem" or "xla".
         """
         return self._links()
+
+    def wait_times(self) -> list[Wait]:
+        """How long each of this process's ranks has waited for each other rank, so far.
+
+        A slow rank is the peer that the others wait for longest. Ranks on another node show as
+        the rank that forwards for them. It does not wait for queued exchanges.
+
+        Returns:
+          Named tuples (rank, peer, seconds), summed since the group was made.
+        """
+        if self._heaps is None:
+            raise ValueError(
+                'expected a group on the "cuda" backend, which times its waits, found "xla". '
+                "Look at the collectives in JAX's profiler instead."
+            )
+        return self._heaps.waits()
 
     def check(self) -> None:
         """Waits for this process's queued exchanges; raises `RuntimeError` if any has failed."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-INTERFACE_VERSION = 1
+INTERFACE_VERSION = 2
 PLATFORM = "cuda"
 _REINSTALL = "reinstall jax-ep with nvcc on PATH"
 

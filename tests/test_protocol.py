@@ -42,8 +42,8 @@ RACE_OR_DAMAGE = "ThreadSanitizer: (data race|SEGV)|FAILED: call"
 MUTANTS = {
     "relaxed_signal": (
         "channel.h",
-        "store_release(&(box->*flag)",
-        "store_relaxed(&(box->*flag)",
+        "release.store(&box->posted",
+        "store_relaxed(&box->posted",
         RACE,
     ),
     "relaxed_wait": ("watch.h", "load_acquire(flag)", "load_relaxed(flag)", RACE),
@@ -61,15 +61,15 @@ MUTANTS = {
     ),
     "no_barrier_before_served": (
         "exchange.h",
-        "channel.team.sync();\n        channel.signal(&Mailbox::served, step);",
-        "channel.signal(&Mailbox::served, step);",
+        "op.serve(channel, shared, step);\n        channel.team.sync();",
+        "op.serve(channel, shared, step);",
         RACE_OR_DAMAGE,
     ),
     "signal_ahead_of_puts": ("parcel.h", "Wire::complete();", "", RACE_OR_DAMAGE),
     "plain_comparison": (
         "watch.h",
-        "int32_t(load_acquire(flag) - epoch) < 0",
-        "load_acquire(flag) < epoch",
+        "int32_t(load_acquire(flag) - epoch) >= 0",
+        "load_acquire(flag) >= epoch",
         RACE_OR_DAMAGE,
     ),
 }

@@ -8,7 +8,7 @@
 namespace jax_ep {
 
 // Raised with every change to the operands, the attributes or the Python module.
-constexpr int kInterfaceVersion = 1;
+constexpr int kInterfaceVersion = 2;
 
 // A process may load both builds.
 #ifdef JAX_EP_NVSHMEM

@@ -117,6 +117,7 @@ PYBIND11_MODULE(JAX_EP_MODULE, m) {
 
   py::class_<GroupConfig>(m, "GroupConfig", py::module_local())
       .def(py::init<int, int, int64_t, double, uint32_t, std::vector<int>>())
+      .def_readonly("sms", &GroupConfig::sms)
       .def_readonly("heap_bytes", &GroupConfig::heap_bytes)
       .def("max_slots", [](const GroupConfig& self) { return max_slots(self.layout()); });
 
@@ -143,6 +144,7 @@ PYBIND11_MODULE(JAX_EP_MODULE, m) {
              const SentBytes sent = aside([&] { return self.sent_bytes(); });
              return py::make_tuple(sent.payload, sent.other);
            })
+      .def("waited", [](const Endpoint& self) { return aside([&] { return self.waited(); }); })
       .def("fault", &Endpoint::fault)
       .def("connect", call_aside<&Endpoint::connect>)
       .def("stop", call_aside<&Endpoint::stop>)

@@ -1,5 +1,6 @@
 // The weighted combine's gradients. A server pulls each token once, stores it scaled to each of its
 // rows, and replies with its dot product with each, one float per piece. The owner adds those up.
+// It does the same for its own rows as it posts a token.
 #include "csrc/kernels/formats.h"
 #include "csrc/kernels/requests.h"
 #include "csrc/protocol/exchange.h"
@@ -11,6 +12,8 @@ EP_ANYWHERE int pieces_of(int bytes, int row_bytes, DType dtype) {
   return ceil_div(bytes / (row_bytes % 16 == 0 ? 16 : bytes_of(dtype)), kWarpThreads * kDepth);
 }
 
+}  // namespace
+
 struct Backward {
   Traffic traffic;
   Routes routes;
@@ -21,6 +24,8 @@ struct Backward {
   int pieces;           // replies per slot
 
   using Shared = Requests;
+  using Share = Piece<kDepth, kWarpThreads>;
+  static constexpr bool kHasRing = false;
 
   EP_DEVICE int steps(const Channel& channel) const {
     return traffic.schedule.steps(channel.index);
@@ -47,59 +52,94 @@ struct Backward {
   }
 
   EP_DEVICE bool post(const Channel& channel, Shared& requests, int step) const {
-    traffic.post_tokens(channel, step, call.x, tiling, tokens);
+    with_format(call.dtype, tiling.row, [&]<class Format>(Format) { push<Format>(channel, step); });
     return traffic.post(channel, requests, step, true, routes,
                         call.with_rows ? call.weights : nullptr);
   }
 
   EP_DEVICE void serve(const Channel& channel, Shared& requests, int step) const {
-    traffic.serve(channel, requests, step, {.words = call.with_rows}, [&](int jobs) {
+    traffic.serve(channel, requests, step, {.words = call.with_rows, .own = false}, [&](int jobs) {
       with_format(call.dtype, tiling.row,
                   [&]<class Format>(Format) { pull<Format>(channel, requests, step, jobs); });
     });
   }
 
   template <class Format>
+  EP_DEVICE void push(const Channel& channel, int step) const {
+    using Unit = typename Format::Unit;
+    const Chunk chunk = traffic.chunk(channel, step);
+    const Range columns = tiling.columns(chunk.tile);
+    const Matrix<const void> all(call.x, channel.local, traffic.shape.tokens, tiling.row,
+                                 columns.begin);
+    const int64_t first = traffic.first_slot(channel, chunk);
+    char* stage = channel.stage(channel.rank(), step);
+    const auto work = [&](int token, Share piece) {
+      const Unit* from = all.row<Unit>(chunk.tokens.begin + token) + piece.first;
+      Unit x[kDepth] = {};
+      piece.each([&](int i, int u) { x[i] = load_once(from + u); });
+      const auto own = [&](int k, int row) {
+        const int slot = token * traffic.shape.slots + k;
+        const float weight = call.with_rows ? call.weights[first + slot] : 0;
+        apply<Format>(channel, x, piece, columns.begin, row, weight, stage, slot);
+      };
+      if (!traffic.keep_own(channel, routes, chunk.tokens.begin + token, own)) return;
+      Unit* to = as<Unit>(stage, tokens + token * tiling.tile) + piece.first;
+      piece.each([&](int i, int u) { store_staged(to + u, x[i]); });
+    };
+    for_each_piece<kDepth, kWarpThreads>(channel.team, chunk.tokens.size,
+                                         columns.size / sizeof(Unit), work);
+  }
+
+  template <class Format>
   EP_DEVICE void pull(const Channel& channel, const Requests& requests, int step, int jobs) const {
     using Unit = typename Format::Unit;
     const Range columns = tiling.columns(traffic.tile(channel, step));
-    const int capacity = traffic.shape.capacity;
-    const Matrix<const void> rows(call.rows, channel.local, capacity, tiling.row, columns.begin);
-    const Matrix<void> scaled(call.scaled, channel.local, capacity, tiling.row, columns.begin);
     const int64_t offset = channel.stage_offset(step);
-    const auto work = [&](int j, Piece<kDepth, kWarpThreads> piece) {
+    const auto work = [&](int j, Share piece) {
       const Job job = requests.jobs[j];
       char* stage = channel.heap_of(job.owner) + offset;
       const Unit* from = as<Unit>(stage, tokens + job.token * tiling.tile) + piece.first;
       Unit x[kDepth] = {};
       piece.each([&](int i, int u) { x[i] = load_staged(from + u); });
       requests.each_row(job, [&](int row, uint32_t word, int n) {
-        Unit y[kDepth] = {};
-        if (call.with_dots)
-          piece.each(
-              [&](int i, int u) { y[i] = load_once(rows.row<Unit>(row) + piece.first + u); });
-        float dot = 0;
-        piece.each([&](int i, int u) {
-          const Unit token = opaque(x[i]);
-          const auto times_weight = [&](int c) {
-            return Format::get(token, c) * bit_cast<float>(word);
-          };
-          if (call.with_rows)
-            store_output(scaled.row<Unit>(row) + piece.first + u, Format::make(times_weight));
-          if (!call.with_dots) return;
-          EP_UNROLL
-          for (int c = 0; c < Format::kCount; ++c)
-            dot = fmaf(Format::get(token, c), Format::get(y[i], c), dot);
-        });
-        if (!call.with_dots) return;
-        dot = warp_sum(dot);
-        if (lane_of(channel.team) != 0) return;
-        store_staged(as<float>(stage, replies_of(channel, channel.rank())) +
-                         ((job.slot + n) * pieces + piece.index),
-                     dot);
+        apply<Format>(channel, x, piece, columns.begin, row, bit_cast<float>(word), stage,
+                      job.slot + n);
       });
     };
     for_each_piece<kDepth, kWarpThreads>(channel.team, jobs, columns.size / sizeof(Unit), work);
+  }
+
+  // Stores a piece of a token scaled to one row, and its dot product to the slot's reply.
+  template <class Format, class Unit>
+  EP_DEVICE void apply(const Channel& channel, const Unit* x, Share piece, int column, int row,
+                       float weight, char* stage, int slot) const {
+    const int64_t at = (int64_t{channel.local} * traffic.shape.capacity + row) * tiling.row +
+                       column + piece.first * sizeof(Unit);
+    Unit y[kDepth] = {};
+    if (call.with_dots) {
+      const Unit* from = opaque(as<Unit>(call.rows, at));
+      piece.each([&](int i, int u) { y[i] = load_once(from + u); });
+    }
+    if (call.with_rows) {
+      Unit* to = opaque(as<Unit>(call.scaled, at));
+      piece.each([&](int i, int u) {
+        const Unit token = opaque(x[i]);
+        store_output(to + u, Format::make([&](int c) { return Format::get(token, c) * weight; }));
+      });
+    }
+    if (!call.with_dots) return;
+    float dot = 0;
+    EP_UNROLL
+    for (int i = 0; i < kDepth; ++i) {
+      const Unit token = opaque(x[i]);
+      EP_UNROLL
+      for (int c = 0; c < Format::kCount; ++c)
+        dot = fmaf(Format::get(token, c), Format::get(y[i], c), dot);
+    }
+    dot = warp_sum(dot);
+    float* reply =
+        as<float>(stage, replies_of(channel, channel.rank())) + (slot * pieces + piece.index);
+    if (lane_of(channel.team) == 0) store_staged(reply, dot);
   }
 
   EP_DEVICE void after_serving(const Channel& channel, Shared&) const {
@@ -134,8 +174,6 @@ struct Backward {
     if (call.with_dots) traffic.spoil(team, local, call.dots, shape.tokens, 4 * shape.slots);
   }
 };
-
-}  // namespace
 
 void backward(const Comm& comm, const Shape& shape, const Routes& routes, const BackwardCall& call,
               Stream stream) {

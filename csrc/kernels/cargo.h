@@ -70,14 +70,19 @@ struct Cargo {
     return s;
   }
 
-  EP_DEVICE void post(const Channel& channel, const Traffic& traffic, int step) const {
+  EP_DEVICE bool casts() const { return cast.quantize || cast.dequantize; }
+
+  // Given the routes, it writes the rank's own rows too, which then need not be served. That does
+  // not go with a cast, which works on the stage.
+  EP_DEVICE void post(const Channel& channel, const Traffic& traffic, int step,
+                      const Routes* routes) const {
     if (cast.quantize) post_quantized(channel, traffic, step);
     EP_NO_UNROLL
     for (int p = cast.quantize ? 2 : 0; p < count; ++p) {
       if (parts[p].per_slot) {
-        post_slots(channel, traffic, step, parts[p]);
+        post_slots(channel, traffic, step, parts[p], routes);
       } else {
-        traffic.post_tokens(channel, step, parts[p].from, parts[p].tiling, parts[p].offset);
+        post_tokens(channel, traffic, step, parts[p], routes);
       }
     }
   }
@@ -128,6 +133,29 @@ struct Cargo {
             parts[1].tiling.tile};
   }
 
+  EP_DEVICE static void post_tokens(const Channel& channel, const Traffic& traffic, int step,
+                                    const Part& part, const Routes* routes) {
+    const Chunk chunk = traffic.chunk(channel, step);
+    const Tiling& tiling = part.tiling;
+    const Range columns = tiling.columns(chunk.tile);
+    const Matrix tokens(part.from, channel.local, traffic.shape.tokens, tiling.row, columns.begin);
+    const Matrix rows(part.to, channel.local, traffic.shape.capacity, tiling.row, columns.begin);
+    char* staged = channel.stage(channel.rank(), step) + part.offset;
+    const auto copy = [&]<class Unit>(int token, auto piece, Unit) {
+      const Unit* from = tokens.row<Unit>(chunk.tokens.begin + token) + piece.first;
+      Unit units[kDepth] = {};
+      piece.each([&](int i, int u) { units[i] = load_once(from + u); });
+      const auto store = [&](int, int row) {
+        Unit* to = rows.row<Unit>(row) + piece.first;
+        piece.each([&](int i, int u) { store_output(to + u, units[i]); });
+      };
+      if (routes && !traffic.keep_own(channel, *routes, chunk.tokens.begin + token, store)) return;
+      Unit* to = as<Unit>(staged, token * tiling.tile) + piece.first;
+      piece.each([&](int i, int u) { store_staged(to + u, units[i]); });
+    };
+    for_each_piece_to_copy(channel.team, chunk.tokens.size, columns.size, tiling.row, copy);
+  }
+
   EP_DEVICE static void serve_tokens(const Channel& channel, const Traffic& traffic,
                                      const Requests& requests, int step, int jobs,
                                      const Part& part) {
@@ -152,15 +180,21 @@ struct Cargo {
 
   // Per-slot values go with a chunk's first tile.
   EP_DEVICE static void post_slots(const Channel& channel, const Traffic& traffic, int step,
-                                   const Part& part) {
+                                   const Part& part, const Routes* routes) {
     const Chunk chunk = traffic.chunk(channel, step);
     if (chunk.tile > 0) return;
+    const int64_t first = traffic.first_slot(channel, chunk);
+    const Matrix rows(part.to, channel.local, traffic.shape.capacity, part.tiling.row);
     with_unit(part.tiling.row, [&]<class Unit>(Unit) {
-      const Unit* from = as<Unit>(part.from) + traffic.first_slot(channel, chunk);
+      const Unit* from = as<Unit>(part.from) + first;
       Unit* to = as<Unit>(channel.stage(channel.rank(), step), part.offset);
       for (int i = channel.team.thread(); i < chunk.tokens.size * traffic.shape.slots;
            i += kTeamThreads) {
-        store_staged(to + i, from[i]);
+        if (!routes || routes->ranks[first + i] != channel.rank()) {
+          store_staged(to + i, from[i]);
+        } else if (const int row = routes->rows[first + i]; traffic.has_row(row)) {
+          *rows.row<Unit>(row) = from[i];
+        }
       }
     });
   }

@@ -4,43 +4,81 @@
 // Rows on the owner's own rank are never staged: it reads them as it adds.
 // On another node, the forwarder adds the sums of its ranks into the first, and sends only that.
 #include "csrc/kernels/formats.h"
-#include "csrc/kernels/requests.h"
+#include "csrc/kernels/terms.h"
 #include "csrc/protocol/exchange.h"
 
 namespace jax_ep {
 namespace {
 
-// One thread's sums for a piece.
-template <class Format>
-struct Sums {
-  using Unit = typename Format::Unit;
-
-  static constexpr int kThreads = Format::kCount > 1 ? kWarpThreads : kFewThreads;
-
-  Piece<kDepth, kThreads> piece;
-  float values[kDepth][Format::kCount] = {};
-
-  // These take 96 of a thread's 128 registers. When it is short of more, ptxas moves the loads down
-  // between the sums, which costs a fifth of the speed: benchmark after any change to this kernel.
-  template <bool kPrecise>
-  EP_DEVICE void add(float weight, const Unit* row) {
-    Unit units[kDepth] = {};
-    piece.each([&](int i, int u) { units[i] = load_once(row + piece.first + u); });
-    EP_UNROLL
-    for (int i = 0; i < kDepth; ++i) {
-      EP_UNROLL
-      for (int c = 0; c < Format::kCount; ++c) {
-        const float value = Format::get(units[i], c);
-        float& sum = values[i][c];
-        sum = kPrecise ? multiply_then_add(weight, value, sum) : fmaf(weight, value, sum);
-      }
-    }
-  }
-
-  EP_DEVICE Unit unit(int i) const {
-    return Format::make([&](int c) { return values[i][c]; });
-  }
+struct alignas(16) Addend {
+  char* target;  // where the sum goes, if this is its last term
+  float weight;
+  int units;
 };
+
+// Gives each job the weighted sum of its terms' rows, of `bytes` bytes. source(term) is a row's
+// address, or null for none, and target(job) is the sum's. Only outputs bypass the stages.
+template <bool kOutput, class Source, class Target>
+EP_DEVICE void sum_terms(Team team, const Requests& requests, int jobs, DType dtype, int row_bytes,
+                         int bytes, bool precise, Source source, Target target) {
+  with_format(dtype, row_bytes, [&]<class Format>(Format) {
+    using Unit = typename Format::Unit;
+    constexpr int kUnits = kTermUnits<Unit>;
+    constexpr int kThreads = Format::kCount > 1 ? kWarpThreads : kFewThreads;
+    float sums[kUnits][Format::kCount] = {};
+    const auto each_sum = [&](auto f) {
+      EP_UNROLL
+      for (int i = 0; i < kUnits; ++i) {
+        EP_UNROLL
+        for (int c = 0; c < Format::kCount; ++c) sums[i][c] = f(i, c, sums[i][c]);
+      }
+    };
+    const auto locate = [&](const Term& term) -> Located<Addend> {
+      const char* from = source(term);
+      char* to = target(term.job) + term.begin;
+      return {!kOutput || from ? from + term.begin : nullptr,
+              {term.is_last() ? to : nullptr, term.weight, term.units}};
+    };
+    const auto add = [&](const Addend& addend, auto piece, const Unit* units) {
+      const float weight = addend.weight;
+      if (kOutput && precise) {
+        each_sum([&](int i, int c, float sum) {
+          return multiply_then_add(weight, Format::get(units[i], c), sum);
+        });
+      } else {
+        each_sum(
+            [&](int i, int c, float sum) { return fmaf(weight, Format::get(units[i], c), sum); });
+      }
+      if (!addend.target) return;
+      Unit* to = opaque(as<Unit>(addend.target) + piece.first);
+      Unit made[kUnits];
+      EP_UNROLL
+      for (int i = 0; i < kUnits; ++i)
+        made[i] = opaque(Format::make([&](int c) { return sums[i][c]; }));
+      piece.each([&](int i, int u) {
+        kOutput ? store_output(to + u, made[i]) : store_staged(to + u, made[i]);
+      });
+      each_sum([](int, int, float) { return 0.0f; });
+    };
+    for_each_term<Unit, kThreads>(team, requests, jobs, bytes / sizeof(Unit), locate, add);
+  });
+}
+
+// Makes a job of one token's requests that lead, and returns how many they are.
+EP_DEVICE int chain(Requests& shared, int token, int slots, Job& job) {
+  int first = token * slots, count = 0;
+  EP_NO_UNROLL
+  for (int slot = (token + 1) * slots - 1; slot >= token * slots; --slot) {
+    Request& request = shared.requests[slot];
+    if (!request.leads) continue;
+    request.next = count++ ? first - slot : 0;
+    first = slot;
+  }
+  job = {uint16_t(first), uint16_t(first), uint16_t(token), 0};
+  return count;
+}
+
+}  // namespace
 
 struct Combine {
   Traffic traffic;
@@ -50,6 +88,7 @@ struct Combine {
   int replies;  // their offset in a stage: one tile per slot
 
   using Shared = Requests;
+  static constexpr bool kHasRing = true;
 
   EP_DEVICE int steps(const Channel& channel) const {
     return traffic.schedule.steps(channel.index);
@@ -65,31 +104,18 @@ struct Combine {
   }
 
   EP_DEVICE void serve(const Channel& channel, Shared& requests, int step) const {
-    traffic.serve(channel, requests, step, {.words = servers_weigh(), .own = false}, [&](int jobs) {
-      with_format(call.dtype, tiling.row,
-                  [&]<class Format>(Format) { reply<Format>(channel, requests, step, jobs); });
-    });
-  }
-
-  template <class Format>
-  EP_DEVICE void reply(const Channel& channel, const Requests& requests, int step, int jobs) const {
-    using Unit = typename Format::Unit;
     const Range columns = tiling.columns(traffic.tile(channel, step));
     const Matrix<const void> rows(call.rows, channel.local, traffic.shape.capacity, tiling.row,
                                   columns.begin);
     const int64_t region = channel.stage_offset(step) + replies;
-    const auto sum = [&](int j, auto piece) {
-      Sums<Format> sums{piece};
-      requests.each_row(requests.jobs[j], [&](int row, uint32_t weight, int) {
-        sums.template add<false>(bit_cast<float>(weight), rows.row<Unit>(row));
-      });
-      const Job job = requests.jobs[j];
-      Unit* to =
-          as<Unit>(channel.heap_of(job.owner), region + job.slot * tiling.tile) + piece.first;
-      piece.each([&](int i, int u) { store_staged(to + u, sums.unit(i)); });
-    };
-    for_each_piece<kDepth, Sums<Format>::kThreads>(channel.team, jobs, columns.size / sizeof(Unit),
-                                                   sum);
+    traffic.serve(channel, requests, step, {.words = servers_weigh(), .own = false}, [&](int jobs) {
+      sum_terms<false>(
+          channel.team, requests, jobs, call.dtype, tiling.row, columns.size, false,
+          [&](const Term& term) { return rows.row<char>(term.request.row); },
+          [&](const Job& job) {
+            return channel.heap_of(job.owner) + region + job.slot * tiling.tile;
+          });
+    });
   }
 
   EP_DEVICE void after_serving(const Channel&, Shared&) const {}
@@ -124,31 +150,27 @@ struct Combine {
     const Chunk chunk = traffic.chunk(channel, step);
     const int slots = traffic.shape.slots;
     char* mirror = channel.stage(owner, step);
+    const Team team = channel.team;
+    if (team.thread() == 0) shared.count = 0;
     EP_NO_UNROLL
-    for (int i = channel.team.thread(); i < chunk.tokens.size * slots; i += kTeamThreads) {
-      const Request request = load_staged(as<Request>(mirror) + i);
-      shared.words[i] = request.leads && channel.is(request.rank, kNeighbour);
+    for (int i = team.thread(); i < chunk.tokens.size * slots; i += kTeamThreads) {
+      Request request = load_staged(as<Request>(mirror) + i);
+      request.leads = request.leads && channel.is(request.rank, kNeighbour);
+      shared.requests[i] = request;
+      shared.words[i] = bit_cast<uint32_t>(1.0f);
     }
-    channel.team.sync();
-    with_format(call.dtype, tiling.row, [&]<class Format>(Format) {
-      using Unit = typename Format::Unit;
-      const auto sum = [&](int token, auto piece) {
-        const auto reply = [&](int slot) { return as<Unit>(mirror, replies + slot * tiling.tile); };
-        int first = 0, count = 0;
-        for (int slot = (token + 1) * slots - 1; slot >= token * slots; --slot) {
-          if (shared.words[slot]) first = slot, ++count;
-        }
-        if (count < 2) return;
-        Sums<Format> sums{piece};
-        for (int slot = first; slot < (token + 1) * slots; ++slot) {
-          if (shared.words[slot]) sums.template add<false>(1.0f, reply(slot));
-        }
-        piece.each(
-            [&](int i, int u) { store_staged(reply(first) + piece.first + u, sums.unit(i)); });
-      };
-      for_each_piece<kDepth, Sums<Format>::kThreads>(
-          channel.team, chunk.tokens.size, tiling.columns(chunk.tile).size / sizeof(Unit), sum);
-    });
+    team.sync();
+    EP_NO_UNROLL
+    for (int token = team.thread(); token < chunk.tokens.size; token += kTeamThreads) {
+      Job job;
+      if (chain(shared, token, slots, job) > 1) shared.jobs[add_relaxed(&shared.count, 1)] = job;
+    }
+    team.sync();
+    const auto reply = [&](int slot) { return mirror + replies + slot * tiling.tile; };
+    sum_terms<false>(
+        team, shared, shared.count, call.dtype, tiling.row, tiling.columns(chunk.tile).size, false,
+        [&](const Term& term) { return reply(term.slot()); },
+        [&](const Job& job) { return reply(job.slot); });
   }
 
   EP_DEVICE void pack_replies(const Channel& channel, int step, Parcel& parcel) const {
@@ -184,49 +206,39 @@ struct Combine {
       shared.words[i] = bit_cast<uint32_t>(own || call.precise ? weight : 1.0f);
     }
     channel.team.sync();
-    with_format(call.dtype, tiling.row, [&]<class Format>(Format) {
-      if (call.precise) {
-        add_up<Format, true>(channel, shared, chunk, stage + replies);
-      } else {
-        add_up<Format, false>(channel, shared, chunk, stage + replies);
-      }
-    });
+    EP_NO_UNROLL
+    for (int token = channel.team.thread(); token < chunk.tokens.size; token += kTeamThreads) {
+      Job& job = shared.jobs[token];
+      if (chain(shared, token, traffic.shape.slots, job) > 0) continue;
+      shared.requests[job.request] = {-1, -1};
+      shared.words[job.request] = 0;
+    }
+    channel.team.sync();
+    add_up(channel, shared, chunk, stage + replies);
   }
 
-  // Sums each token's own rows and replies: the slots in `terms` that lead.
-  template <class Format, bool kPrecise>
+  // Sums each token's own rows and replies.
   EP_DEVICE void add_up(const Channel& channel, const Requests& terms, const Chunk& chunk,
                         const char* region) const {
-    using Unit = typename Format::Unit;
     const Range columns = tiling.columns(chunk.tile);
     const Shape& shape = traffic.shape;
     const Matrix<const void> rows(call.rows, channel.local, shape.capacity, tiling.row,
                                   columns.begin);
     const Matrix<void> out(call.out, channel.local, shape.tokens, tiling.row, columns.begin);
-    const auto source = [&](int slot) {
-      const Request term = terms.requests[slot];
-      return term.rank == channel.rank() ? rows.row<Unit>(term.row)
-                                         : as<Unit>(region, slot * tiling.tile);
+    const auto source = [&](const Term& term) -> const char* {
+      if (term.request.row < 0) return nullptr;
+      return term.request.rank == channel.rank() ? rows.row<char>(term.request.row)
+                                                 : region + term.slot() * tiling.tile;
     };
-    const auto sum = [&](int token, auto piece) {
-      Sums<Format> sums{piece};
-      for (int slot = token * shape.slots; slot < (token + 1) * shape.slots; ++slot) {
-        if (!terms.requests[slot].leads) continue;
-        sums.template add<kPrecise>(bit_cast<float>(terms.words[slot]), source(slot));
-      }
-      Unit* to = out.row<Unit>(chunk.tokens.begin + token) + piece.first;
-      piece.each([&](int i, int u) { store_output(to + u, sums.unit(i)); });
-    };
-    for_each_piece<kDepth, Sums<Format>::kThreads>(channel.team, chunk.tokens.size,
-                                                   columns.size / sizeof(Unit), sum);
+    sum_terms<true>(channel.team, terms, chunk.tokens.size, call.dtype, tiling.row, columns.size,
+                    call.precise, source,
+                    [&](const Job& job) { return out.row<char>(chunk.tokens.begin + job.token); });
   }
 
   EP_DEVICE void spoil(Team team, int local) const {
     traffic.spoil(team, local, call.out, traffic.shape.tokens, tiling.row);
   }
 };
-
-}  // namespace
 
 void combine(const Comm& comm, const Shape& shape, const Routes& routes, const CombineCall& call,
              Stream stream) {

@@ -3,7 +3,6 @@
 #include "csrc/protocol/exchange.h"
 
 namespace jax_ep {
-namespace {
 
 struct Dispatch : OneWay {
   Traffic traffic;
@@ -20,12 +19,12 @@ struct Dispatch : OneWay {
   }
 
   EP_DEVICE bool post(const Channel& channel, Shared& requests, int step) const {
-    cargo.post(channel, traffic, step);
+    cargo.post(channel, traffic, step, cargo.casts() ? nullptr : &routes);
     return traffic.post(channel, requests, step, true, routes, nullptr);
   }
 
   EP_DEVICE void serve(const Channel& channel, Shared& requests, int step) const {
-    traffic.serve(channel, requests, step, {},
+    traffic.serve(channel, requests, step, {.own = cargo.casts()},
                   [&](int jobs) { cargo.serve(channel, traffic, requests, step, jobs); });
   }
 
@@ -48,8 +47,6 @@ struct Dispatch : OneWay {
     });
   }
 };
-
-}  // namespace
 
 void dispatch(const Comm& comm, const Shape& shape, const Routes& routes, const DispatchCall& call,
               Stream stream) {

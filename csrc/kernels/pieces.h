@@ -7,7 +7,7 @@
 namespace jax_ep {
 
 constexpr int kTeamWarps = kTeamThreads / kWarpThreads;
-// The units that a thread has in flight. It has 128 registers; a unit takes 4, and its sums 8 more.
+// The units that a thread has in flight in its registers.
 constexpr int kDepth = 8;
 // The threads that share a piece of a short row. Fewer would split its 128-byte lines.
 constexpr int kFewThreads = least(8, kWarpThreads);
@@ -31,24 +31,48 @@ struct Piece {
   }
 };
 
-// Calls f(row, piece) over `rows` rows of `units` units, cut into equal pieces of a multiple of
-// kGranule units per thread. If kThreads is a whole warp, f may use warp functions.
+// A thread's pieces of successive rows of `units` units, cut into equal pieces of a multiple of
+// kGranule units per thread. If kThreads is a whole warp, its threads walk together.
+template <int kUnits, int kThreads, int kGranule = 1>
+class PieceWalk {
+ public:
+  EP_DEVICE PieceWalk(Team team, int units) : units_(units) {
+    constexpr unsigned kCrews = kTeamThreads / kThreads;
+    const unsigned sweeps = ceil_div<unsigned>(units, kThreads),
+                   pieces = ceil_div<unsigned>(sweeps, kUnits);
+    const unsigned thread = team.thread(), crew = thread / kThreads;
+    pieces_ = pieces;
+    span_ = round_up<unsigned>(ceil_div(sweeps, pieces), kGranule) * kThreads;
+    lane_ = thread % kThreads;
+    row_step_ = kCrews / pieces, index_step_ = kCrews % pieces;
+    row_ = crew / pieces, index_ = crew % pieces;
+  }
+
+  EP_DEVICE int row() const { return row_; }
+  EP_DEVICE int lane() const { return lane_; }
+
+  EP_DEVICE Piece<kUnits, kThreads> piece() const {
+    const int begin = index_ * span_;
+    return {index_, begin + lane_, least(units_, begin + span_)};
+  }
+
+  EP_DEVICE void advance() {
+    row_ += row_step_;
+    index_ += index_step_;
+    if (index_ >= pieces_) index_ -= pieces_, ++row_;
+  }
+
+ private:
+  int units_, pieces_, span_, lane_, row_step_, index_step_;
+  int row_, index_;
+};
+
+// Calls f(row, piece) along that walk, over `rows` rows.
 template <int kUnits, int kThreads, int kGranule = 1, class F>
 EP_DEVICE void for_each_piece(Team team, int rows, int units, F f) {
   if (units <= 0) return;
-  constexpr unsigned kCrews = kTeamThreads / kThreads;
-  const unsigned sweeps = ceil_div<unsigned>(units, kThreads),
-                 pieces = ceil_div<unsigned>(sweeps, kUnits);
-  const int span = round_up<unsigned>(ceil_div(sweeps, pieces), kGranule) * kThreads;
-  const unsigned thread = team.thread(), crew = thread / kThreads;
-  const int row_step = kCrews / pieces, piece_step = kCrews % pieces;
-  for (int row = crew / pieces, piece = crew % pieces; row < rows;) {
-    const int begin = piece * span;
-    f(row,
-      Piece<kUnits, kThreads>{piece, begin + int(thread % kThreads), least(units, begin + span)});
-    row += row_step;
-    piece += piece_step;
-    if (piece >= int(pieces)) piece -= pieces, ++row;
+  for (PieceWalk<kUnits, kThreads, kGranule> walk(team, units); walk.row() < rows; walk.advance()) {
+    f(walk.row(), walk.piece());
   }
 }
 

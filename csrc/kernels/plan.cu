@@ -5,28 +5,30 @@
 #include "csrc/protocol/exchange.h"
 
 namespace jax_ep {
-namespace {
 
-struct Scratch {
+struct PlanScratch {
   int32_t* data;
   int64_t words;  // per rank
 
   EP_DEVICE int32_t* of(int local) const { return data + local * words; }
 };
 
+enum class Pass { kCount, kAssign };
+
 // Runs on `teams` teams of each of the device's ranks.
-template <bool kAssign>
-struct Pass {
+template <Pass kPass>
+struct PlanPass {
   Planning planning;
-  Scratch scratch;
+  PlanScratch scratch;
   Divisor teams;
 
   struct Shared {};
+  static constexpr bool kHasRing = false;
 
   EP_DEVICE void operator()(Team team, Shared&) const {
     const int index = team.block() * kTeamsPerBlock + team.index(), local = index / teams;
     const Range slots{0, planning.shape.all_slots()};
-    if constexpr (kAssign) {
+    if constexpr (kPass == Pass::kAssign) {
       Planner(planning, local, scratch.of(local), slots.part(index % teams, teams)).assign(team);
     } else {
       const Planner planner(planning, local, scratch.of(local), slots);
@@ -38,9 +40,9 @@ struct Pass {
   }
 };
 
-struct Counts : OneWay {
+struct PlanCounts : OneWay {
   Planning planning;
-  Scratch scratch;
+  PlanScratch scratch;
   Divisor parts;  // of the experts, each of which fits a stage
 
   using Shared = PlanTotals;
@@ -80,8 +82,6 @@ struct Counts : OneWay {
   EP_DEVICE void spoil(Team team, int local) const { this->planner(local).spoil(team, false); }
 };
 
-}  // namespace
-
 void plan(const Comm& comm, const Shape& shape, const PlanCall& call, int32_t* scratch,
           int64_t words, Stream stream) {
   const int experts = comm.layout.ranks * shape.local_experts;
@@ -91,10 +91,12 @@ void plan(const Comm& comm, const Shape& shape, const PlanCall& call, int32_t* s
   const int blocks = least(comm.layout.blocks(), segments);
   const Divisor teams(blocks * kTeamsPerBlock),
       parts(ceil_div<int64_t>(4 * experts, comm.layout.stage_bytes));
-  launch(Pass<false>{planning, {scratch, words}, teams}, blocks * comm.local_ranks, stream);
+  launch(PlanPass<Pass::kCount>{planning, {scratch, words}, teams}, blocks * comm.local_ranks,
+         stream);
   launch_exchange(comm, signature_of(Op::kPlan, shape, 0, DType::kS32, 0),
-                  Counts{{}, planning, {scratch, words}, parts}, stream);
-  launch(Pass<true>{planning, {scratch, words}, teams}, blocks * comm.local_ranks, stream);
+                  PlanCounts{{}, planning, {scratch, words}, parts}, stream);
+  launch(PlanPass<Pass::kAssign>{planning, {scratch, words}, teams}, blocks * comm.local_ranks,
+         stream);
 }
 
 }  // namespace jax_ep

@@ -17,6 +17,8 @@ int words_used(int ranks, int local_experts, int segments) {
   return (4 + segments) * ranks * local_experts + 2 * local_experts + 2;
 }
 
+}  // namespace
+
 struct PlanAndDispatch : OneWay {
   Traffic traffic;
   Cargo cargo;
@@ -53,7 +55,9 @@ struct PlanAndDispatch : OneWay {
     const Team team = channel.team;
     const Planner planner = this->planner(channel, shared);
     char* stage = channel.stage(channel.rank(), step);
-    cargo.post(channel, traffic, step);
+    // Own rows are not known yet. They are served from the stage, which is faster than reading the
+    // tokens again.
+    cargo.post(channel, traffic, step, nullptr);
     bool ok = true;
     if (step == 0) {
       // The first warps are the likeliest to be busy with tokens, so the last ones count.
@@ -113,8 +117,6 @@ struct PlanAndDispatch : OneWay {
     });
   }
 };
-
-}  // namespace
 
 bool can_plan_in_dispatch(int ranks, int local_experts) {
   return int64_t{ranks} * local_experts <= kMaxInlineExperts &&

@@ -91,6 +91,23 @@ struct Traffic {
     return as<uint32_t>(bounds(routes, local) + shape.bounds_size() - 1);
   }
 
+  EP_DEVICE bool has_row(int row) const { return uint32_t(row) < uint32_t(shape.capacity); }
+
+  // Calls own(k, row) for each slot of one of this rank's tokens that stays here. False if no other
+  // rank wants the token, which then need not be staged.
+  template <class Own>
+  EP_DEVICE bool keep_own(const Channel& channel, const Routes& routes, int token, Own own) const {
+    const int64_t first = int64_t{channel.local} * shape.all_slots() + token * shape.slots;
+    bool wanted = false;
+    EP_NO_UNROLL
+    for (int k = 0; k < shape.slots; ++k) {
+      const int rank = routes.ranks[first + k], row = opaque(routes.rows[first + k]);
+      wanted |= rank >= 0 && rank != channel.rank();
+      if (rank == channel.rank() && has_row(row)) own(k, row);
+    }
+    return wanted;
+  }
+
   // Posts the chunk's requests. route_of(slot) gives the Route of one of this rank's slots. Without
   // `joined`, each slot is a job of its own.
   template <class RouteOf>
@@ -129,8 +146,7 @@ struct Traffic {
       const int64_t i = int64_t{channel.local} * shape.all_slots() + slot;
       const Route route{routes.ranks[i], routes.rows[i],
                         weights ? bit_cast<uint32_t>(weights[i]) : 0};
-      const bool exists = uint32_t(route.rank) < uint32_t(channel.ranks()) &&
-                          uint32_t(route.row) < uint32_t(shape.capacity);
+      const bool exists = uint32_t(route.rank) < uint32_t(channel.ranks()) && has_row(route.row);
       if (!exists && route.rank != -1) damaged = route;
       return route;
     });
@@ -181,23 +197,6 @@ struct Traffic {
   EP_DEVICE void serve(const Channel& channel, Requests& shared, int step, Serving serving,
                        Work work) const {
     serve(channel, shared, step, serving, [](int, int row, uint32_t) { return row; }, work);
-  }
-
-  // Copies one tile of the chunk's tokens to the region at `offset`.
-  EP_DEVICE void post_tokens(const Channel& channel, int step, const void* x, const Tiling& tiling,
-                             int offset) const {
-    const Chunk chunk = this->chunk(channel, step);
-    const Range columns = tiling.columns(chunk.tile);
-    const Matrix tokens(x, channel.local, shape.tokens, tiling.row, columns.begin);
-    char* staged = channel.stage(channel.rank(), step) + offset;
-    const auto copy = [&]<class Unit>(int token, auto piece, Unit) {
-      const Unit* from = tokens.row<Unit>(chunk.tokens.begin + token) + piece.first;
-      Unit* to = as<Unit>(staged, token * tiling.tile) + piece.first;
-      Unit units[kDepth] = {};
-      piece.each([&](int i, int u) { units[i] = load_once(from + u); });
-      piece.each([&](int i, int u) { store_staged(to + u, units[i]); });
-    };
-    for_each_piece_to_copy(channel.team, chunk.tokens.size, columns.size, tiling.row, copy);
   }
 
   // Adds the requests just posted to a parcel.

@@ -5,11 +5,14 @@
 
 #ifdef __CUDACC__
 #define EP_DEVICE __device__ __forceinline__
+#define EP_TRACED EP_DEVICE
 #define EP_ANYWHERE __host__ __device__ __forceinline__
 #define EP_UNROLL _Pragma("unroll")
 #define EP_NO_UNROLL _Pragma("unroll 1")
 #else
 #define EP_DEVICE inline
+// Keeps its frame, so that a sanitizer's suppression can name it.
+#define EP_TRACED [[gnu::noinline]] inline
 #define EP_ANYWHERE inline
 #define EP_UNROLL
 #define EP_NO_UNROLL
@@ -19,6 +22,9 @@ namespace jax_ep {
 
 // A block fills an SM. It holds two teams, so that one moves data while the other waits.
 constexpr int kTeamsPerBlock = 2;
+
+// The 16-byte units in a thread's share of a Ring's slot.
+constexpr int kRingUnits = 4;
 
 using Stream = void*;
 

@@ -49,16 +49,19 @@ class Channel : public Watch {
     return team.any(spoiled);
   }
 
-  // Tells the node's ranks that `step` has reached `flag`. A team barrier must come just before:
-  // it puts every thread's accesses ahead of the release.
-  EP_DEVICE void signal(Flag flag, int step) const {
+  // Tells the node's ranks the last steps that this one has posted and served, with one fence for
+  // both. A step of -1 is not told. A team barrier must come just before: it puts every thread's
+  // accesses ahead of the release.
+  EP_DEVICE void signal(int posted, int served) const {
     EP_NO_UNROLL
     for (int peer = from_last(); peer < ranks(); peer += kTeamThreads) {
       if (!is(peer, kNeighbour)) continue;
       Mailbox* box = comm_.layout.mailbox(shared_.peers[peer], index, rank());
-      if (opens_call(flag, step)) box->signature = shared_.signature;
+      if (posted == 0) box->signature = shared_.signature;
       jitter(peer);
-      store_release(&(box->*flag), shared_.epoch + step + 1);
+      const Release release;
+      if (served >= 0) release.store(&box->served, shared_.epoch + served + 1);
+      if (posted >= 0) release.store(&box->posted, shared_.epoch + posted + 1);
     }
   }
 

@@ -19,7 +19,7 @@
 
 namespace jax_ep {
 
-// An op has a type Shared and these const members, which the whole team calls:
+// An op has a type Shared, a constant kHasRing, and these members, which the whole team calls:
 //   steps(channel)               the same on all ranks; at least 1 on channel 0
 //   fingerprint(local)           the plan's, or null
 //   post(channel, shared, step)  false on a thread that has reported a fault
@@ -37,6 +37,8 @@ struct Exchange {
   Signature signature;
   Op op;
 
+  static constexpr bool kHasRing = Op::kHasRing;
+
   struct Shared {
     ChannelShared channel;
     typename Op::Shared op;
@@ -52,10 +54,13 @@ struct Exchange {
       if (entry == Channel::Entry::kReady) run(channel, shared.op, steps);
       spoiled = entry == Channel::Entry::kBusy || channel.leave(steps);
     }
-    if (spoiled) op.spoil(team, channel.local);
+    if (spoiled) spoil(team, channel.local);
   }
 
-  // Each wait is for a signal that peers gave a whole round earlier, so it seldom blocks.
+  EP_TRACED void spoil(Team team, int local) const { op.spoil(team, local); }
+
+  // Each wait is for a signal that peers gave at least a phase of work earlier, so it seldom
+  // blocks.
   EP_DEVICE void run(const Channel& channel, typename Op::Shared& shared, int steps) const {
     const int hop = channel.between_nodes();
     const auto due = [&](int step) { return 0 <= step && step < steps; };
@@ -72,13 +77,15 @@ struct Exchange {
           if (!channel.wait(&Mailbox::posted, step, kMirrored)) return;
           Parcel::adopt_all(channel, step, op.posted_bytes());
         }
-        channel.signal(&Mailbox::posted, step);
+        channel.signal(step, step - 2);
       }
       if (const int step = round - 1 - hop; due(step)) {
         if (!channel.wait(&Mailbox::posted, step)) return;
         op.serve(channel, shared, step);
         channel.team.sync();
-        channel.signal(&Mailbox::served, step);
+        // While steps remain to be posted, the next one's signal takes this along, and saves a
+        // fence.
+        if (!due(step + 2)) channel.signal(-1, step);
       }
       if (round == steps + hop) op.after_serving(channel, shared);
       if (const int step = round - 2 - hop; due(step)) {
@@ -107,8 +114,10 @@ struct Exchange {
   }
 };
 
-// The members of an op whose servers do not reply.
+// The members of an op whose servers only copy, and do not reply.
 struct OneWay {
+  static constexpr bool kHasRing = false;
+
   template <class Shared>
   EP_DEVICE void collect(const Channel&, Shared&, int) const {}
   template <class Shared>

@@ -1,7 +1,7 @@
 // The heap: one per rank, laid out alike on all, and the only memory that peers touch.
 //
-//   RankState | peers[ranks] | links[ranks] | notices[ranks] | ChannelState[channels]
-//   | Mailbox[channels][ranks] | stages[1 + mirrors][channels][depth]
+//   RankState | peers[ranks] | links[ranks] | notices[ranks] | waited[ranks]
+//   | ChannelState[channels] | Mailbox[channels][ranks] | stages[1 + mirrors][channels][depth]
 //
 // The first stages are the rank's own. The mirrors stand in for those of ranks on other nodes.
 // Only stages ever hold payload, so no call leaves anything that another must clean.
@@ -82,7 +82,7 @@ struct HeapLayout {
   int nodes;
   int64_t bytes;
   int64_t stage_bytes;
-  int link_table, notices, states, mailboxes, stages;  // offsets
+  int link_table, notices, waits, states, mailboxes, stages;  // offsets
 
   static constexpr int kPeers = 128;
 
@@ -97,7 +97,8 @@ struct HeapLayout {
     h.channels = most<int64_t>(1, least<int64_t>(max_channels, bytes / (stages * kSmallStage)));
     h.link_table = kPeers + ranks * sizeof(char*);
     h.notices = h.link_table + ranks * sizeof(Link);
-    h.states = h.notices + ranks * sizeof(Notice);
+    h.waits = h.notices + ranks * sizeof(Notice);
+    h.states = h.waits + ranks * sizeof(uint64_t);
     h.mailboxes = round_up<int>(h.states + h.channels * sizeof(ChannelState), 256);
     h.stages = round_up<int>(h.mailboxes + h.channels * ranks * sizeof(Mailbox), 256);
     h.stage_bytes = least((bytes - h.stages) / (h.channels * stages) / 256 * 256, kLargeStage);
@@ -118,6 +119,11 @@ struct HeapLayout {
 
   EP_ANYWHERE Notice* notice(char* heap, int peer) const {
     return reinterpret_cast<Notice*>(heap + notices) + peer;
+  }
+
+  // Private to the rank: the nanoseconds that its first channel has waited for each peer.
+  EP_ANYWHERE uint64_t* waited(char* heap) const {
+    return reinterpret_cast<uint64_t*>(heap + waits);
   }
 
   EP_ANYWHERE ChannelState* channel(char* heap, int channel) const {

@@ -83,7 +83,7 @@ class Parcel {
     if (channel_.team.thread() % kWarpThreads == 0) {
       Mailbox* box = channel_.inbox(channel_.rank());
       EP_NO_UNROLL
-      for (int f = 0; f < kFields && Channel::opens_call(flag_, step); ++f) {
+      for (uint32_t f = 0; f < kFields && Channel::opens_call(flag_, step); ++f) {
         wire_.put_word(&box->signature.field[f], channel_.shared_.signature.field[f]);
       }
       channel_.jitter(peer);

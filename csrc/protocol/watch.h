@@ -19,19 +19,24 @@ class Watch : public Peers {
  protected:
   // False if the group has failed.
   EP_DEVICE bool await(int peer, const uint32_t* flag, uint32_t epoch) const {
-    uint64_t start = 0;
     // Flags are never more than a few steps from the epoch, so the signed difference survives a
     // wrap.
-    for (uint32_t polls = 1; int32_t(load_acquire(flag) - epoch) < 0; ++polls) {
+    const auto arrived = [&] { return int32_t(load_acquire(flag) - epoch) >= 0; };
+    // The clock is read inside the loop: after it, a thread may be held for the rest of its warp.
+    uint64_t start = 0, now = 0;
+    for (uint32_t polls = 1; !arrived(); ++polls) {
+      now = now_ns();
+      if (polls == 1) start = now;
       relax();
       if (polls % 64 != 0) continue;
       if (!keep_watch((peer + polls / 64 - 1) % ranks())) return false;
-      if (start == 0) start = now_ns();
       if (has_passed(start, comm_.timeout_ns)) {
         give_up_on(peer);
         return false;
       }
     }
+    // The first channel takes part in every call.
+    if (now > start && index == 0) add_relaxed(comm_.layout.waited(heap()) + peer, now - start);
     return true;
   }
 

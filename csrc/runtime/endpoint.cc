@@ -146,6 +146,21 @@ SentBytes Endpoint::sent_bytes() const {
   return sent;
 }
 
+std::map<int, std::vector<uint64_t>> Endpoint::waited() const {
+  std::map<int, std::vector<uint64_t>> times;
+  device::use(ordinal_);
+  call_even_if_failed([&](const Comm& comm) {
+    const HeapLayout& layout = comm.layout;
+    for (int local = 0; local < comm.local_ranks; ++local) {
+      std::vector<uint64_t>& own = times[comm.first_rank + local];
+      own.resize(layout.ranks);
+      device::copy(own.data(), layout.waited(comm.heaps + local * layout.bytes),
+                   own.size() * sizeof(uint64_t));
+    }
+  });
+  return times;
+}
+
 std::string Endpoint::fault() const {
   const std::shared_lock lock(mutex_);
   return read_fault();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <optional>
 #include <shared_mutex>
 #include <stdexcept>
@@ -68,6 +69,8 @@ class Endpoint {
 
   // Over the calls that have ended.
   SentBytes sent_bytes() const;
+  // For each of the device's ranks, the nanoseconds that it has waited for each peer.
+  std::map<int, std::vector<uint64_t>> waited() const;
 
   // Closing takes three steps, as a peer may map this heap until it has disconnected too. There
   // is no destructor to do it: that could run while a peer, or the driver, is going away.

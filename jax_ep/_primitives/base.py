@@ -96,5 +96,6 @@ def _lower(
         function = functools.partial(getattr(xla, name), spec, **params)
         if stacked:
             function = jax.vmap(function, axis_name=spec.group._axis)
+    function = jax.named_scope(f"jax_ep.{name}")(function)
     # Again, because an eager shard_map makes a program of each primitive.
     return mlir.lower_fun(lambda *arrays: function(*map(detached_if_empty, arrays)))(ctx, *operands)

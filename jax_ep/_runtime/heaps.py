@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from jax_ep._runtime.meeting import Meeting
 
@@ -19,14 +19,23 @@ _open: list["Heaps"] = []
 _lingering: list["Heaps"] = []
 
 
+class Wait(NamedTuple):
+    rank: int
+    peer: int
+    seconds: float
+
+
 class Heaps:
     """Has no endpoints if none of the group's devices is in this process; it can still lower."""
 
-    def __init__(self, native: Any, key: int, max_slots: int, timeout: float, gated: bool) -> None:
+    def __init__(
+        self, native: Any, key: int, max_slots: int, sms: int, timeout: float, gated: bool
+    ) -> None:
         self.native = native
         self.key = key
         self.gated = gated  # whether a process drives several GPUs that exchange with each other
         self.max_slots = max_slots
+        self.sms = sms  # of each rank
         self.endpoints: list[Any] = []
         self.meeting: Meeting | None = None  # set once another process may map a heap
         self.on_release: Callable[[], None] = lambda: None
@@ -37,6 +46,15 @@ class Heaps:
 
     def fault(self) -> str:
         return next(filter(None, (endpoint.fault() for endpoint in self.endpoints)), "")
+
+    def waits(self) -> list[Wait]:
+        return [
+            Wait(rank, peer, nanoseconds / 1e9)
+            for endpoint in self.endpoints
+            for rank, times in endpoint.waited().items()
+            for peer, nanoseconds in enumerate(times)
+            if peer != rank
+        ]
 
     def raise_fault(self) -> None:
         if fault := self.fault():

@@ -130,7 +130,9 @@ class _Opening:
             )
         # No address or device goes into the key, so it is the same in every run of a program.
         key = int.from_bytes(hashlib.sha256(f"{self.kind} {number}".encode()).digest()[:7])
-        return Heaps(native, key, max_slots, self.timeout, self.topology.shares_processes)
+        return Heaps(
+            native, key, max_slots, configs[0].sms, self.timeout, self.topology.shares_processes
+        )
 
 
 def _has_gpus(topology: Topology) -> bool:

@@ -78,6 +78,12 @@ def late():
         if _is_odd_one():
             time.sleep(10)
         verify(step())
+        for wait in group.wait_times():
+            # Between nodes, the wait falls on whichever rank forwards.
+            if wait.peer == 1 and "JAX_EP_NODES" not in os.environ:
+                assert 5 < wait.seconds < 120, wait
+            elif wait.rank == 1:
+                assert wait.seconds < 5, wait
 
 
 def too_late():

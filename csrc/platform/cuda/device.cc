@@ -47,12 +47,13 @@ Info prepare() {
     check_cuda(cudaFuncGetAttributes(&attributes, kernel.function),
                "load the kernels (does JAX_EP_CUDA_ARCHS cover this GPU?)");
     check_cuda(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                    kernel.shared_bytes),
+                                    kernel.shared_bytes()),
                "reserve shared memory");
     int resident;
-    check_cuda(cudaOccupancyMaxActiveBlocksPerMultiprocessor(
-                   &resident, kernel.function, attributes.maxThreadsPerBlock, kernel.shared_bytes),
-               "compute a kernel's occupancy");
+    check_cuda(
+        cudaOccupancyMaxActiveBlocksPerMultiprocessor(
+            &resident, kernel.function, attributes.maxThreadsPerBlock, kernel.shared_bytes()),
+        "compute a kernel's occupancy");
     if (resident < 1) throw std::runtime_error("a block of the kernels does not fit on an SM");
   }
   return {uuid_of(device), device.multiProcessorCount, device.gpuDirectRDMASupported != 0};

@@ -3,11 +3,26 @@
 
 #include <vector>
 
+#include "csrc/platform/cuda/errors.h"
+#include "csrc/platform/cuda/shape.h"
+
 namespace jax_ep {
 
 struct KernelEntry {
   const void* function;
-  int shared_bytes;
+  int fixed_bytes;
+  bool has_ring;
+
+  // On the current device.
+  int shared_bytes() const {
+    if (!has_ring) return fixed_bytes;
+    int ordinal, limit;
+    check_cuda(cudaGetDevice(&ordinal), "name the current device");
+    check_cuda(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),
+               "ask for the size of shared memory");
+    const int depth = least(kMaxRingDepth, (limit - kRingOffset) / kRingSlotBytes);
+    return kRingOffset + most(1, depth) * kRingSlotBytes;
+  }
 };
 
 inline std::vector<KernelEntry>& kernel_list() {

@@ -1,4 +1,5 @@
 // Launches a kernel object: kernel(team, shared) runs on each team, with a Kernel::Shared each.
+// It may use a Ring if Kernel::kHasRing is true.
 #pragma once
 
 #include "csrc/platform/cuda/errors.h"
@@ -8,6 +9,7 @@
 
 namespace jax_ep {
 
+// Profilers show a kernel by its type, so those are kept out of unnamed namespaces.
 template <class Kernel>
 __global__ void __launch_bounds__(kTeamThreads* kTeamsPerBlock, 1)
     run(const __grid_constant__ Kernel kernel) {
@@ -19,13 +21,14 @@ __global__ void __launch_bounds__(kTeamThreads* kTeamsPerBlock, 1)
 template <class Kernel>
 struct Listed {
   static constexpr int kSharedBytes = kTeamsPerBlock * sizeof(typename Kernel::Shared);
-  static_assert(kSharedBytes <= 99 * 1024, "SM86 and SM89 give a block no more");
+  static_assert(kSharedBytes <= (Kernel::kHasRing ? kRingOffset : 99 * 1024),
+                "SM86 and SM89 give no more");
   static const KernelEntry entry;
 };
 
 template <class Kernel>
 const KernelEntry Listed<Kernel>::entry = kernel_list().emplace_back(
-    KernelEntry{reinterpret_cast<const void*>(run<Kernel>), Listed<Kernel>::kSharedBytes});
+    KernelEntry{reinterpret_cast<const void*>(run<Kernel>), kSharedBytes, Kernel::kHasRing});
 
 template <class Kernel>
 void launch(const Kernel& kernel, int blocks, Stream stream) {
@@ -34,7 +37,7 @@ void launch(const Kernel& kernel, int blocks, Stream stream) {
   // NVSHMEM asks that kernels which wait on it be launched so that all blocks are resident.
   const auto start = kHasNetwork ? cudaLaunchCooperativeKernel<void> : cudaLaunchKernel<void>;
   check_cuda(start(const_cast<void*>(entry.function), blocks, dim3(kTeamThreads, kTeamsPerBlock),
-                   arguments, entry.shared_bytes, static_cast<cudaStream_t>(stream)),
+                   arguments, entry.shared_bytes(), static_cast<cudaStream_t>(stream)),
              "launch a kernel");
 }
 

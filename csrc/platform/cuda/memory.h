@@ -29,6 +29,12 @@ EP_DEVICE void store_relaxed(uint32_t* flag, uint32_t value) {
   asm volatile("st.relaxed.sys.global.u32 [%0], %1;" ::"l"(flag), "r"(value) : "memory");
 }
 
+// Releases the accesses before its construction through several flags, for the price of one.
+struct Release {
+  EP_DEVICE Release() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
+  EP_DEVICE void store(uint32_t* flag, uint32_t value) const { store_relaxed(flag, value); }
+};
+
 // Atomics on a rank's own memory. None crosses a link: PCIe may not have them.
 
 EP_DEVICE uint32_t exchange_relaxed(uint32_t* word, uint32_t value) {
@@ -71,14 +77,19 @@ EP_DEVICE To bit_cast(const From& from) {
   return to;
 }
 
-// Keeps the compiler from hoisting a unit's unpacking out of a loop, which doubles its registers.
+// Makes the compiler work a value out here, and forget where it came from.
 template <class T>
-EP_DEVICE T opaque(T unit) {
+EP_DEVICE T opaque(T value) {
   if constexpr (std::is_same_v<T, Bits128>) {
     asm volatile(""
-                 : "+r"(unit.word[0]), "+r"(unit.word[1]), "+r"(unit.word[2]), "+r"(unit.word[3]));
+                 : "+r"(value.word[0]), "+r"(value.word[1]), "+r"(value.word[2]),
+                   "+r"(value.word[3]));
+  } else if constexpr (sizeof(T) == 8) {
+    asm volatile("" : "+l"(value));
+  } else if constexpr (sizeof(T) == 4) {
+    asm volatile("" : "+r"(value));
   }
-  return unit;
+  return value;
 }
 
 // What is read once gives way in L2 to staged data that is yet to be read. The load is coherent.

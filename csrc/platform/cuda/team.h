@@ -1,12 +1,10 @@
 // The threads that work together on a GPU.
 #pragma once
 
-#include "csrc/platform/base.h"
+#include "csrc/platform/cuda/shape.h"
 
 namespace jax_ep {
 
-constexpr int kWarpThreads = 32;
-constexpr int kTeamThreads = 256;
 constexpr uint32_t kWholeWarp = 0xffffffffu;
 
 struct Team {

@@ -27,6 +27,12 @@ inline void store_relaxed(uint32_t* flag, uint32_t value) {
   __atomic_store_n(flag, value, __ATOMIC_RELAXED);
 }
 
+// ThreadSanitizer does not follow fences.
+struct Release {
+  Release() {}
+  void store(uint32_t* flag, uint32_t value) const { store_release(flag, value); }
+};
+
 template <class T>
 T exchange_relaxed(T* word, std::type_identity_t<T> value) {
   return __atomic_exchange_n(word, value, __ATOMIC_RELAXED);
