@@ -7,16 +7,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep import _debug
-from jax_ep._grouped.primitives import product_p
+from jax_ep._grouped.primitives import Tail, product_p
 from jax_ep._tracing import detached_if_empty, vary_together
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
 # Jitted so that eager vmap and grad reuse their compiled programs from call to call.
-_product = jax.jit(
-    product_p.bind, static_argnames=("dtype", "precision", "transposed", "zero_tail")
-)
+_product = jax.jit(product_p.bind, static_argnames=("dtype", "precision", "transposed", "tail"))
 
 
 def grouped_matmul(
@@ -54,6 +51,23 @@ def grouped_matmul(
     Returns:
         `[N, B]`.
     """
+    tail = Tail.ZERO if zero_tail else Tail.ZERO_IN_GRADIENTS
+    return _multiply(rows, w, group_sizes, preferred_element_type, precision, tail)
+
+
+def without_tails(rows: jax.Array, w: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    """Leaves the tail of the rows' gradient unspecified too. For rows that `dispatch` laid out."""
+    return _multiply(rows, w, group_sizes, None, None, Tail.UNSPECIFIED)
+
+
+def _multiply(
+    rows: ArrayLike,
+    w: ArrayLike,
+    group_sizes: ArrayLike,
+    preferred_element_type: DTypeLike | None,
+    precision: lax.PrecisionLike,
+    tail: Tail,
+) -> jax.Array:
     rows = _as_array("rows", rows)
     w = _as_array("w", w)
     group_sizes = _as_array("group_sizes", group_sizes)
@@ -67,20 +81,9 @@ def grouped_matmul(
 
     # The transpose of this sums a replicated w's gradient.
     rows, w, group_sizes = vary_together(detached_if_empty(rows), w, group_sizes.astype(jnp.int32))
-    out = _product(
-        rows,
-        w,
-        group_sizes,
-        dtype=dtype,
-        precision=precision,
-        transposed=False,
-        zero_tail=bool(zero_tail),
+    return _product(
+        rows, w, group_sizes, dtype=dtype, precision=precision, transposed=False, tail=tail
     )
-    tail = _debug.tail_value(dtype, zero_tail)
-    if tail != 0:
-        in_group = jnp.arange(rows.shape[0]) < jnp.maximum(group_sizes, 0).sum()
-        out = jnp.where(in_group[:, None], out, tail)
-    return out
 
 
 def _as_array(name: str, value: Any) -> jax.Array:

@@ -4,6 +4,7 @@ They transpose into each other, so derivatives of every order need no further co
 leading batch axes as `layout` describes, so `vmap` adds no loop and copies no operand.
 """
 
+import enum
 import functools
 from collections.abc import Callable, Sequence
 from types import ModuleType
@@ -15,12 +16,30 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from jax_ep import _debug
 from jax_ep._compat import apply_primitive, without_vma_check
 from jax_ep._grouped import layout, loop, paths
 
 
+class Tail(enum.Enum):
+    """What the rows after the last group hold, in a product and in its rows' gradient."""
+
+    ZERO = enum.auto()
+    # Whatever made the rows may add their gradient's tail to that of real tokens.
+    ZERO_IN_GRADIENTS = enum.auto()
+    UNSPECIFIED = enum.auto()
+
+
+def _product(path: ModuleType, *args: jax.Array, tail: Tail, **params: Any) -> jax.Array:
+    out = path.product(*args, zero_tail=tail is Tail.ZERO, **params)
+    if (fill := _debug.tail_value(out.dtype, tail is Tail.ZERO)) == 0:
+        return out
+    in_group = jnp.arange(out.shape[-2]) < args[2].sum(-1, keepdims=True)
+    return jnp.where(in_group[..., None], out, jnp.array(fill, out.dtype))
+
+
 def _bilinear_primitive(
-    name: str, function: str, result_shape: Callable[..., tuple[int, ...]]
+    name: str, function: Callable[..., jax.Array], result_shape: Callable[..., tuple[int, ...]]
 ) -> Primitive:
     """A primitive of `(a, b, sizes)`, linear in `a` and in `b`, lacking only a transpose."""
     primitive = Primitive(name)
@@ -38,7 +57,7 @@ def _bilinear_primitive(
             if 0 in (a.size, b.size, sizes.size):
                 return jnp.zeros(ctx.avals_out[0].shape, params["dtype"])
             sizes = layout.clipped_sizes(sizes, a.shape[-2])
-            return getattr(path, function)(a, b, sizes, **params)
+            return function(path, a, b, sizes, **params)
 
         # The operands' variance was checked when they were traced, and Pallas does not track it.
         plain = [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in]
@@ -77,7 +96,7 @@ def _bilinear_primitive(
 
 product_p = _bilinear_primitive(
     "grouped_matmul",
-    "product",
+    _product,
     lambda rows, w, sizes, *, transposed, **_: (
         *sizes.shape[:-1],
         rows.shape[-2],
@@ -86,7 +105,7 @@ product_p = _bilinear_primitive(
 )
 outer_p = _bilinear_primitive(
     "grouped_outer_product",
-    "outer",
+    lambda path, *args, **params: path.outer(*args, **params),
     lambda left, right, sizes, **_: (*sizes.shape, left.shape[-1], right.shape[-1]),
 )
 
@@ -98,18 +117,28 @@ def _gradient(primitive: Primitive, of: Any, *args: jax.Array, **params: Any) ->
     return full.sum(shared, keepdims=True) if shared else full
 
 
-def _rows_gradient(of: Any, *args: jax.Array, **params: Any) -> jax.Array:
-    # Its tail is always zero: whatever made the rows may add it to the gradient of real tokens.
-    return _gradient(product_p, of, *args, zero_tail=True, **params)
+def _rows_gradient(of: Any, *args: jax.Array, tail: Tail = Tail.ZERO, **params: Any) -> jax.Array:
+    tail = tail if tail is Tail.UNSPECIFIED else Tail.ZERO
+    return _gradient(product_p, of, *args, tail=tail, **params)
 
 
 def _transpose_product(
-    ct: Any, rows: Any, w: Any, sizes: jax.Array, *, transposed: bool, precision: Any, **_: Any
+    ct: Any,
+    rows: Any,
+    w: Any,
+    sizes: jax.Array,
+    *,
+    transposed: bool,
+    precision: Any,
+    tail: Tail,
+    **_: Any,
 ) -> tuple[jax.Array | None, ...]:
     if isinstance(ct, ad.Zero):
         return None, None, None
     if ad.is_undefined_primal(rows):
-        d_rows = _rows_gradient(rows, ct, w, sizes, transposed=not transposed, precision=precision)
+        d_rows = _rows_gradient(
+            rows, ct, w, sizes, transposed=not transposed, precision=precision, tail=tail
+        )
         return d_rows, None, None
     sides = (ct, rows) if transposed else (rows, ct)
     return None, _gradient(outer_p, w, *sides, sizes, precision=precision), None

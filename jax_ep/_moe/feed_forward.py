@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 import jax
 import jax.numpy as jnp
 
-from jax_ep._grouped_matmul import grouped_matmul
+from jax_ep._grouped_matmul import without_tails
 from jax_ep._moe import real_rows
 
 Params = Mapping[str, jax.Array]
@@ -35,7 +35,7 @@ class FeedForward:
 
     def grouped(self, params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """With a leading axis of experts on each parameter. The tail may hold anything."""
-        matmul = functools.partial(grouped_matmul, group_sizes=group_sizes, zero_tail=False)
+        matmul = functools.partial(without_tails, group_sizes=group_sizes)
         # Gate and up are one matmul, so that the rows are read once and their gradient is no sum.
         h = matmul(rows, jax.lax.collapse(params["w_in"], 2))
         if "b_in" in params:
