@@ -14,7 +14,7 @@ from jax import lax
 
 import jax_ep
 from jax_ep.bench import __main__ as cli
-from jax_ep.bench import _exchange, _loop, _measure, _routing, _timing
+from jax_ep.bench import _exchange, _loop, _measure, _routing, _timing, summary
 from jax_ep.bench._case import Case
 from jax_ep.bench._library import Library
 from jax_ep.bench._plain import Plain
@@ -97,10 +97,30 @@ def test_figures_for_a_recording_with_masks_and_repeats(bench, tmp_path):
     assert (case["experts"], case["slots"], case["masked_slots"]) == (3, 2, 2)
     assert (case["capacity"], case["capacity_raised"]) == (12, True)
     assert case["floor_us"] == pytest.approx(3 * 2 * 4 * 20 / 1e3)
+    # Of the eight tokens, two go to both ranks.
+    assert case["bound_us"] == pytest.approx({"dispatch": 5.25 * 0.16, "combine": 5.5 * 0.16})
     assert case["link_bytes"] == 4 * 20 / 2  # only rank 0's four tokens leave, once each
     layer = case["results"][2]
     assert layer["times_floor"] == pytest.approx(1000 / (4 * case["floor_us"]))
     assert layer["link_gb_per_s"] == pytest.approx(4 * 40 / 1e6)
+
+
+def test_the_summary_of_a_run(bench, capsys, monkeypatch, tmp_path):
+    clock = iter([1e-3, 3e-3, 9e-3, 5e-3, 6e-3, 20e-3])
+    monkeypatch.setattr(_timing, "sample", lambda call, room: [next(clock)])
+    shape = ["--tokens", "10", "--hidden", "250", "--slots", "1", "--ranks", "2", "--sms", "4"]
+    _, run, _ = bench(*shape, "--impl", "xla", "plain", "--op", *OPS)
+    (tmp_path / "run.json").write_text(json.dumps(run))
+    summary._main([str(tmp_path / "run.json"), "--plot", str(tmp_path / "plot.png")])
+    # The floor is 20 µs, and both bounds are twice that.
+    assert capsys.readouterr().out.splitlines()[-1] == (
+        "| 250/32/1, T=10, 4 SMs | 1000 | 50.00 | 25.00 | 5000 "
+        "| 3000 | 150.00 | 75.00 | 6000 | 1.25 |"
+    )
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit):
+        summary._main([str(tmp_path / "plot.png")])
+    assert "expected the output of" in capsys.readouterr().err
 
 
 def test_granite_sets_the_tokens(bench):

@@ -26,7 +26,6 @@ def _outcomes(
     """Each row's implementation, mode, operation and outcome."""
     reference = Reference(case, ranks)
     ops = [op for op in DIRECTIONS if op in (args.op or DIRECTIONS)]
-    heap = {"heap_bytes": args.heap_bytes} if args.heap_bytes else {}
     looped = case.tokens <= MOST_TOKENS if args.method == "auto" else args.method == "loop"
     for name in dict.fromkeys(args.impl or _flags.IMPLEMENTATIONS):
         if name == "plain":
@@ -34,7 +33,7 @@ def _outcomes(
             yield from ((name, None, op, measurer.measure(op)) for op in ops if op not in FP8_OPS)
             continue
         try:
-            group = ranks.group(backend=name, **heap)
+            group = ranks.group(backend=name, heap_bytes=args.heap_bytes, sms=args.sms)
         except ValueError as error:
             raise InputError(str(error)) from None
         except RuntimeError as error:
@@ -63,7 +62,7 @@ def _run(args: argparse.Namespace) -> int:
     # then wait on the host for it to connect, which leaves a shared GPU idle.
     copy_rate = _timing.copy_rate() if leader else math.nan
     sharing = ranks.sharing()
-    options = {name: getattr(args, name) for name in ("dtype", "heap_bytes", "routing")}
+    options = {name: getattr(args, name) for name in ("dtype", "heap_bytes", "sms", "routing")}
     options["layer"] = None if recorded is None else args.layer or 0
     run = _report.run_record(ranks, sharing, copy_rate, options)
     show(_report.run_text(run))

@@ -69,7 +69,18 @@ class Case:
         return max(self.usual_capacity, int(self.traffic.sum(0).max()))
 
     @functools.cached_property
+    def _tokens_sent(self) -> np.ndarray:
+        """[R,R]: tokens by destination and source."""
+        return np.stack([(self.destinations == d).any(-1).sum(-1) for d in range(self.ranks)])
+
+    @property
     def link_bytes(self) -> float:
         """The mean over ranks of the bytes that leave, with a token sent once per destination."""
-        tokens = np.stack([(self.destinations == d).any(-1).sum(-1) for d in range(self.ranks)])
-        return float(tokens.sum() - tokens.trace()) / self.ranks * self.row_bytes
+        crossing = self._tokens_sent.sum() - self._tokens_sent.trace()
+        return float(crossing) / self.ranks * self.row_bytes
+
+    @property
+    def staged_rows(self) -> dict[str, float]:
+        """The rows' worth of reads and writes for each token, in a design that stages it."""
+        ranks = float(self._tokens_sent.sum()) / (self.ranks * self.tokens)
+        return {"dispatch": self.slots + 2 + ranks, "combine": self.slots + 1 + 2 * ranks}

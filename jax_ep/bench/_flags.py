@@ -47,6 +47,7 @@ def parser() -> argparse.ArgumentParser:
         help=f"how cuda is timed (default: in a loop on the device up to {MOST_TOKENS} tokens)",
     )
     add("--heap-bytes", type=_positive, metavar="BYTES", help="the group's heap_bytes")
+    add("--sms", type=_positive, metavar="N", help="the group's sms")
     add("--routing", default="uniform", metavar="uniform|skewed|FILE.npz")
     add("--layer", type=int, help="the layer of the routing file (default: 0)")
     several("--impl", choices=IMPLEMENTATIONS, help="default: all that are available")

@@ -27,7 +27,7 @@ def run_record(ranks: Ranks, sharing: int, copy_rate: float, options: Record) ->
 
 
 def case_record(run: Record, case: Case) -> Record:
-    moved = (case.slots + 1) * run["ranks_per_device"] * case.tokens * case.row_bytes
+    row_us = run["ranks_per_device"] * case.tokens * case.row_bytes / run["copy_gb_per_s"] / 1e3
     return {
         "model": case.model,
         "tokens": case.tokens,
@@ -37,7 +37,8 @@ def case_record(run: Record, case: Case) -> Record:
         "capacity": case.capacity,
         "capacity_raised": case.capacity > case.usual_capacity,
         "masked_slots": int((case.routing.expert_ids < 0).sum()),
-        "floor_us": moved / run["copy_gb_per_s"] / 1e3,
+        "floor_us": (case.slots + 1) * row_us,
+        "bound_us": {op: rows * row_us for op, rows in case.staged_rows.items()},
         "link_bytes": case.link_bytes if run["group"] == "mesh" else None,
         "results": [],
     }

@@ -19,7 +19,13 @@ from jax_ep.bench._case import MODELS, Case
 from jax_ep.bench._ranks import Ranks, smallest
 from jax_ep.bench._routing import InputError
 
-_INTERMEDIATE = {"deepseek-v3": 2048, "kimi-k2": 2048, "qwen3": 1536, "granite": 512}
+_INTERMEDIATE = {
+    "deepseek-v3": 2048,
+    "kimi-k2": 2048,
+    "qwen3": 1536,
+    "qwen3-next": 512,
+    "granite": 512,
+}
 _RESULT_BYTES = 8 * 2**30  # of the calls that are queued at once
 
 
@@ -40,8 +46,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--routing", default="uniform", metavar="uniform|skewed|FILE.npz")
     add("--layer", type=int, help="the layer of the routing file (default: 0)")
     add("--capacity-factor", type=float, metavar="C", help="default: the layer's")
-    add("--overlap", action="store_true", help="also times the layer on a group with overlap=True")
-    add("--sms", type=positive, metavar="N", help="that group's sms")
+    add(
+        "--overlap",
+        action="store_true",
+        help="also times the layer with and without overlap=True, on the same SMs",
+    )
+    add("--sms", type=positive, metavar="N", help="those groups' sms")
     add("--trace", metavar="DIR", help="writes a profile of each row to DIR/NAME")
     return parser
 
@@ -54,9 +64,10 @@ def _compile(case: Case, ranks: Ranks, groups: Any, factor: float | None, inputs
         "dense": _layers.first_expert,
     }
     lowered = [ranks.jit(_layers.step(layer)).lower(*inputs) for layer in layers.values()]
+    options = {"xla_gpu_enable_latency_hiding_scheduler": True} if "overlap" in groups else None
     # Processes autotune together, so they must compile in one order.
     with concurrent.futures.ThreadPoolExecutor(None if jax.process_count() == 1 else 1) as pool:
-        return dict(zip(layers, pool.map(lambda one: one.compile(), lowered), strict=True))
+        return dict(zip(layers, pool.map(lambda one: one.compile(options), lowered), strict=True))
 
 
 def _measure(
@@ -122,7 +133,9 @@ def _run(args: argparse.Namespace) -> int:
     with contextlib.ExitStack() as stack:
         groups = {"layer": stack.enter_context(ranks.group())}
         if args.overlap:
-            groups["overlap"] = stack.enter_context(ranks.group(overlap=True, sms=args.sms))
+            beside = stack.enter_context(ranks.group(overlap=True, sms=args.sms))
+            sms = beside._heaps and beside._heaps.sms
+            groups |= {"same-sms": stack.enter_context(ranks.group(sms=sms)), "overlap": beside}
         show(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {groups['layer']}")
         right = [_measure(args, case, ranks, groups, show) for case in cases]
     smallest(0)  # a barrier: no process may fail, and so end the job, before the report is out

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_ep import Group, Placement
-from jax_ep.bench import _routing
+from jax_ep.bench import _plot, _routing
 from jax_ep.bench._routing import InputError
 
 __all__: list[str] = []
@@ -92,14 +92,10 @@ def _table(results: list[tuple[_Trial, list[_Trial]]]) -> str:
     return "\n".join(lines)
 
 
-def _plot(trials: list[_Trial], path: str) -> None:
-    try:
-        from matplotlib.figure import Figure
-    except ImportError:
-        raise InputError("--plot needs matplotlib. Run: pip install matplotlib") from None
+def _draw(trials: list[_Trial], path: str) -> None:
     columns = min(len(trials), 4)
     rows = -(-len(trials) // columns)
-    figure = Figure(figsize=(max(3.2 * columns, 5), 0.5 + 2.8 * rows), layout="constrained")
+    figure = _plot.figure(max(3.2 * columns, 5), 0.5 + 2.8 * rows)
     panels = figure.subplots(rows, columns, sharey=True, squeeze=False).ravel()
     for layer, (panel, trial) in enumerate(zip(panels, trials, strict=False)):
         ranks = np.arange(len(trial.before))
@@ -112,10 +108,7 @@ def _plot(trials: list[_Trial], path: str) -> None:
         panel.remove()
     figure.supylabel("rows over the mean", fontsize="medium")
     figure.legend(*panels[0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-    try:
-        figure.savefig(path)
-    except (OSError, ValueError) as error:
-        raise InputError(f"--plot: cannot write {path!r}: {error}") from None
+    _plot.save(figure, path)
 
 
 def _main(argv: Sequence[str] | None = None) -> None:
@@ -140,7 +133,7 @@ def _main(argv: Sequence[str] | None = None) -> None:
         results = _measure(args)
         print(_table(results))
         if args.plot is not None:
-            _plot([later for later, _ in results], args.plot)
+            _draw([later for later, _ in results], args.plot)
     except (InputError, ValueError) as error:
         parser.error(str(error))
 
