@@ -9,6 +9,7 @@ import pytest
 from absl.testing import parameterized
 
 import jax_ep
+from jax_ep._runtime import members
 from tests import contract, oracle, rigs
 
 SMALL = {"heap_bytes": 2**20}
@@ -74,8 +75,10 @@ class OverlapTest(parameterized.TestCase):
     def test_the_default_budget_leaves_room_for_overlap(self):
         alone, beside = (self.rig.group(**o)._heaps.sms for o in ({}, {"overlap": True, **SMALL}))
         everything = self.rig.group(sms=10**6, **SMALL)._heaps.sms
-        self.assertEqual(alone, min(everything, 32))
-        self.assertEqual(beside, min(max(everything // 4, 1), 32))
+        with self.rig.creating():  # Host rigs take fewer.
+            most = members.DEFAULT_SMS
+        self.assertEqual(alone, min(everything, most))
+        self.assertEqual(beside, min(max(everything // 4, 1), most))
 
     def test_wait_times_only_grow(self):
         group = self.rig.group()
