@@ -1,12 +1,15 @@
-"""Every use of a private part of JAX."""
+"""Every use of a private part of JAX.
+
+What dispatch and combine can do without is imported where it is used, so that its renaming in JAX
+cannot break them.
+"""
 
 import functools
 from typing import Any
 
 from jax._src import distributed
 from jax._src.ad_checkpoint import name_p
-from jax._src.config import _check_vma
-from jax._src.core import NamedAxisEffect, ShapedArray, extend_axis_env_nd
+from jax._src.core import NamedAxisEffect
 from jax._src.dispatch import apply_primitive
 from jax.interpreters import ad
 
@@ -23,11 +26,15 @@ def distributed_client() -> Any:
 
 def without_vma_check() -> Any:
     """A context in which tracing does not track which manual axes a value varies over."""
+    from jax._src.config import _check_vma
+
     return _check_vma(False)
 
 
 def binding_axes(sizes: dict[Any, int]) -> Any:
     """A context that binds axis names. JAX traces a custom_vjp's rules after their vmap ends."""
+    from jax._src.core import extend_axis_env_nd
+
     return extend_axis_env_nd(list(sizes.items()))
 
 
@@ -38,6 +45,8 @@ def mend_nested_shard_map() -> None:
     JAX splits the inner map's residuals over every axis that they vary over, the outer map's too,
     and then fails to lower that. So this changes no program that ran before.
     """
+    from jax._src.core import ShapedArray
+
     original = ShapedArray.nospec
 
     def nospec(self: Any, mesh: Any, *rest: Any, **named: Any) -> Any:
