@@ -12,11 +12,12 @@ from jax.sharding import AxisType, NamedSharding
 
 import jax_ep
 import jax_ep.nn
-from jax_ep import Placement, move_experts
+from jax_ep import Placement
 from jax_ep._placement import moving
 from tests import rigs
 
 TOKENS, HIDDEN, WIDTH, SLOTS = 12, 5, 3, 3
+move_experts = functools.partial(jax_ep.move_experts, where=lambda path: True)
 
 
 def step(group, x, ids, weights, w, cotangent, placement):
@@ -185,6 +186,8 @@ def test_move_gathers_nothing():
 def test_bad_moves():
     old, w = random_placement(0), np.zeros((8, 2))
     assert move_experts(w, None, None) is w
+    with pytest.raises(TypeError, match="where"):
+        jax_ep.move_experts(w, old, None)
     with pytest.raises(ValueError, match=r"'bias' .* starts with \(8,\), found \(2,\)"):
         move_experts({"w": w, "bias": w[0]}, old, None)
     with pytest.raises(ValueError, match=r"found none among 1 paths such as \['a/0'\]"):

@@ -17,7 +17,7 @@ def move_experts(
     old: Placement | None,
     new: Placement | None,
     *,
-    where: Callable[[str], bool] = lambda path: True,
+    where: Callable[[str], bool],
 ) -> Any:
     """Reorders arrays of shape [R·L, ...] from the homes of `old` to those of `new`.
 
