@@ -72,7 +72,8 @@ def test_two_orders_of_derivatives_ignore_the_tail(path):
         (lambda h: h * np.arange(100, dtype="f4"), 1, False),
     ],
 )
-def test_only_elementwise_functions_become_kernels(function, parts, kernels, monkeypatch):
+def test_only_elementwise_functions_become_kernels(function, parts, kernels, monkeypatch, caplog):
+    caplog.set_level("INFO", "jax_ep.moe")
     monkeypatch.setattr(paths, "compute_capability", lambda: 9)
     rows = jax.ShapeDtypeStruct((40, parts * 100), jnp.bfloat16)
     program = jax.jit(lambda rows, count: derivatives(function, parts, rows, count, rows)[:2])
@@ -80,3 +81,27 @@ def test_only_elementwise_functions_become_kernels(function, parts, kernels, mon
     with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
         text = program.trace(rows, 7).lower(lowering_platforms=("cuda",)).as_text()
     assert ("triton" in text) == kernels
+    assert ("Not triton: it takes only simple elementwise" in caplog.text) != kernels
+
+
+@jax.custom_vjp
+def straight_through(h):
+    return jnp.sign(h)
+
+
+straight_through.defvjp(lambda h: (jnp.sign(h), None), lambda _, ct: (ct,))
+
+
+def test_closures_and_custom_vjps_get_gradients_that_ignore_the_tail():
+    rows = np.array([[2.0], [-3.0], [np.nan]], "f4")
+
+    @jax.jit
+    def gradients(rows, b):
+        def both(rows, b):
+            functions = (lambda h: b * h), jax.jit(straight_through)
+            return sum(real_rows.apply(f, 1, rows, jnp.int32(2)) for f in functions)
+
+        return jax.vjp(both, rows, b)[1](rows)
+
+    d_rows, d_b = gradients(rows, np.float32(4))
+    assert (d_rows[:2].ravel().tolist(), d_b) == ([10, -15], 13)

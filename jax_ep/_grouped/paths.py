@@ -4,13 +4,14 @@ import contextlib
 import importlib
 import logging
 import os
-import warnings
 from collections.abc import Iterator
 from types import ModuleType
 
 import jax
 from jax import lax
 from jax.core import ShapedArray
+
+from jax_ep._grouped import lowering
 
 _PATHS = ("hopper", "triton", "loop")
 _log = logging.getLogger("jax_ep.grouped_matmul")
@@ -29,7 +30,7 @@ def on_cuda(
         )
     reasons = []
     for name in _PATHS[_PATHS.index(first) :]:
-        reason = _obstacle(name, a, b, out, precision, export)
+        reason = obstacle(name, a, b, out, precision, export)
         if reason is None:
             break
         reasons.append(f" Not {name}: {reason}.")
@@ -41,9 +42,7 @@ def on_cuda(
     if name == "loop":
         yield path
         return
-    with jax.enable_x64(False), warnings.catch_warnings():
-        # The caller can do nothing about this. Once the backend is gone, `_obstacle` says so.
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
+    with lowering.for_pallas():
         yield path
 
 
@@ -60,7 +59,7 @@ def _module(path: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{path}")
 
 
-def _obstacle(
+def obstacle(
     path: str,
     a: ShapedArray,
     b: ShapedArray,
@@ -68,6 +67,7 @@ def _obstacle(
     precision: lax.PrecisionLike,
     export: bool,
 ) -> str | None:
+    """Why the path cannot take such operands here, or None if it can."""
     if path == "loop":
         return None
     if export:

@@ -17,8 +17,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ep import _debug
-from jax_ep._compat import apply_primitive, without_vma_check
-from jax_ep._grouped import layout, loop, paths
+from jax_ep._compat import apply_primitive
+from jax_ep._grouped import layout, loop, lowering, paths
 
 
 class Tail(enum.Enum):
@@ -59,11 +59,7 @@ def _bilinear_primitive(
             sizes = layout.clipped_sizes(sizes, a.shape[-2])
             return function(path, a, b, sizes, **params)
 
-        # The operands' variance was checked when they were traced, and Pallas does not track it.
-        plain = [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in]
-        with without_vma_check():
-            rule = mlir.lower_fun(compute, multiple_results=False)
-            return rule(ctx.replace(avals_in=plain), *args)
+        return lowering.without_variance(ctx, compute, *args, multiple_results=False)
 
     def lower_for_cuda(ctx: Any, *args: Any, **params: Any) -> Any:
         (a, b, _), (out,) = ctx.avals_in, ctx.avals_out

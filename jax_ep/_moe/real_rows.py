@@ -13,6 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jax_ep import _compat
+from jax_ep._grouped import lowering
 from jax_ep._moe import real_rows_kernel
 from jax_ep._moe.real_rows_kernel import Formula
 from jax_ep._tracing import vary_together
@@ -32,7 +33,27 @@ def apply(
     for the backward pass.
     """
     formula = Formula(lambda values: [[function(*values[0])]], (parts,), (1,))
+
+    def masked(rows: jax.Array, count: jax.Array) -> jax.Array:
+        # The two selects keep the tail, and its cotangent, out of the gradients of constants.
+        real = jnp.arange(len(rows))[:, None] < count
+        (result,) = _all_rows(count, jnp.where(real, rows, 0), formula=formula)
+        return jnp.where(real, result, 0)
+
+    # JAX's transformations cannot see into a primitive's parameter.
+    traced = jax.make_jaxpr(masked)(rows, count)
+    closes_over_tracers = any(isinstance(c, jax.core.Tracer) for c in traced.consts)
+    if closes_over_tracers or traced.effects or _has_custom_vjp(traced):
+        return jax.checkpoint(masked)(rows, count)
     return _bind(formula, count.astype(jnp.int32), rows)[0]
+
+
+def _has_custom_vjp(jaxpr: Any) -> bool:
+    return any(
+        "custom_vjp" in eqn.primitive.name
+        or any(_has_custom_vjp(p) for p in jax.tree.leaves(eqn.params) if hasattr(p, "eqns"))
+        for eqn in jaxpr.eqns
+    )
 
 
 def _bind(formula: Formula, *operands: jax.Array) -> list[jax.Array]:
@@ -100,18 +121,15 @@ def _all_rows(count: jax.Array, *arrays: jax.Array, formula: Formula) -> list[ja
 
 
 def _lower(ctx: Any, *operands: Any, formula: Formula, compute: Any = _all_rows) -> Any:
-    # The operands' variance was checked when they were traced, and Pallas does not track it.
-    plain = [jax.core.ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in]
-    with _compat.without_vma_check():
-        rule = mlir.lower_fun(functools.partial(compute, formula=formula))
-        return rule(ctx.replace(avals_in=plain), *operands)
+    function = functools.partial(compute, formula=formula)
+    return lowering.without_variance(ctx, function, *operands, multiple_results=True)
 
 
 def _lower_for_cuda(ctx: Any, *operands: Any, formula: Formula) -> Any:
     export = ctx.module_context.lowering_parameters.for_export
     if not real_rows_kernel.fits(formula, ctx.avals_in[1], export):
         return _lower(ctx, *operands, formula=formula)
-    with real_rows_kernel.lowering():
+    with lowering.for_pallas():
         return _lower(ctx, *operands, formula=formula, compute=real_rows_kernel.run)
 
 

@@ -1,10 +1,9 @@
 """An elementwise formula as a Pallas Triton kernel, whose blocks in the tail return at once."""
 
-import contextlib
 import dataclasses
+import logging
 import math
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -16,6 +15,7 @@ from jax_ep import _compat
 from jax_ep._grouped import paths
 
 _HEIGHT, _WIDTH = 16, 256
+_log = logging.getLogger("jax_ep.moe")
 
 # Elementwise, and known to Pallas Triton. A formula with anything else is left to XLA.
 _PRIMITIVES = frozenset().union(
@@ -35,10 +35,22 @@ class Formula:
 
 
 def fits(formula: Formula, first: Any, export: bool) -> bool:
-    if not first.size or paths._obstacle("triton", first, first, first, None, export):
-        return False
+    """Whether the kernel can compute the formula here. Logs the choice."""
+    reason = _obstacle(formula, first, export)
+    path = "triton path" if reason is None else f"xla path, over all rows. Not triton: {reason}"
+    _log.info("The activation of %s takes the %s.", first, path)
+    return reason is None
+
+
+def _obstacle(formula: Formula, first: Any, export: bool) -> str | None:
+    if not first.size:
+        return "the array is empty"
+    if reason := paths.obstacle("triton", first, first, first, None, export):
+        return reason
     jaxpr = _traced(formula, (first.shape[-2], first.shape[-1] // formula.inputs[0]))
-    return not jaxpr.consts and _is_elementwise(jaxpr.jaxpr)
+    if jaxpr.consts or not _is_elementwise(jaxpr.jaxpr):
+        return "it takes only simple elementwise operations, and no constant arrays"
+    return None
 
 
 def _traced(formula: Formula, shape: tuple[int, int]) -> Any:
@@ -57,14 +69,6 @@ def _is_elementwise(jaxpr: Any) -> bool:
         return eqn.primitive.name in _PRIMITIVES and not shapes and not arrays
 
     return all(map(allowed, jaxpr.eqns))
-
-
-@contextlib.contextmanager
-def lowering() -> Iterator[None]:
-    with jax.enable_x64(False), warnings.catch_warnings():
-        # The caller can do nothing about this. Once the backend is gone, `fits` says no.
-        warnings.filterwarnings("ignore", "The Pallas Triton backend is deprecated")
-        yield
 
 
 def run(count: jax.Array, *arrays: jax.Array, formula: Formula) -> list[jax.Array]:
