@@ -1,5 +1,7 @@
 """Checks of single arguments. Each error says what was expected, what was found and what to do."""
 
+import math
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -104,3 +106,21 @@ def expert_ids(value: Any) -> jax.Array:
         # Narrowing would wrap 2**32 + 3 round to expert 3.
         ids = ids.clip(0 if ids.dtype.kind == "u" else -1, INT32_MAX)
     return jnp.asarray(ids).astype(jnp.int32)
+
+
+def positive(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(
+            f"expected {name} to be a static number, found {type(value).__name__} {value}. "
+            "Pass a Python float."
+        )
+    if not 0 < float(value) < math.inf:
+        raise ValueError(f"expected {name} above 0, found {value}. Pass a positive number.")
+
+
+def instance(name: str, value: Any, kind: type, example: str) -> None:
+    if not isinstance(value, kind):
+        raise TypeError(
+            f"expected {name} to be a {kind.__name__}, found {type(value).__name__}. "
+            f"Pass one such as {example}."
+        )

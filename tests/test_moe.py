@@ -1,6 +1,7 @@
 """`moe` with experts of the caller's: rounds, capacity, transformations and errors."""
 
 import math
+import runpy
 import unittest
 
 import jax
@@ -211,6 +212,36 @@ class MeshTest(unittest.TestCase):
 
 def local_group(ranks=4):
     return jax_ep.Group.local(ranks, "ep", backend="xla")
+
+
+def per_rank(varying, **options):
+    """Two ranks with two tokens each, which differ only in the argument `varying`."""
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("ep",))
+    layer = make_layer(jax_ep.Group(mesh, "ep", backend="xla"), scaled, 2, **options)
+    arrays = [np.zeros((2, 1), "i4"), np.ones((2, 1), "f4"), np.ones((2, 1), "f4")]
+    arrays[varying] = np.concatenate([arrays[varying], arrays[varying] + 1])
+    specs = *(P("ep") if i == varying else P() for i in range(3)), P("ep")
+    mapped = jax.shard_map(lambda *a: layer(*a)[0], mesh=mesh, in_specs=specs, out_specs=P("ep"))
+    return jax.jit(mapped)(*arrays, np.array([[1], [10]], "f4"))
+
+
+@pytest.mark.parametrize(("varying", "second"), [(0, 10), (2, 2)])
+def test_the_same_x_with_each_ranks_own_routing(varying, second):
+    np.testing.assert_array_equal(np.ravel(per_rank(varying)), [1, 1, second, second])
+
+
+@pytest.mark.parametrize("varying", range(3))
+def test_a_token_spec_that_the_types_contradict_is_refused(varying):
+    with pytest.raises(ValueError, match=r"along \('ep',\) to hold the same tokens"):
+        per_rank(varying, token_spec=P())
+
+
+def test_importing_needs_no_private_name_that_only_the_layer_uses(monkeypatch):
+    for name in "config._check_vma", "core.extend_axis_env_nd", "core.ShapedArray":
+        monkeypatch.delattr(f"jax._src.{name}")
+    names = runpy.run_path(jax_ep._compat.__file__)
+    with pytest.raises(ImportError, match="_check_vma"):
+        names["without_vma_check"]()
 
 
 def test_balanced_routing_runs_the_experts_once_in_each_direction():

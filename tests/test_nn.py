@@ -190,6 +190,39 @@ def test_linen_trains_the_parameters_and_not_the_selection_bias():
     moe_oracle.assert_gradients(reference, params, jax.jit(jax.grad(loss))(params))
 
 
+def test_parameters_are_cast_in_one_order_whatever_the_hash_seed():
+    layer = nnx.eval_shape(lambda: small(local_group(), shared_intermediate=4, latent=3))
+    graph, state = nnx.split(layer)
+    x = jax.ShapeDtypeStruct((2, HIDDEN), jnp.bfloat16)
+    jaxpr = jax.make_jaxpr(lambda state, x: nnx.merge(graph, state)(x))(state, x).jaxpr
+    casts = [e.invars[0] for e in jaxpr.eqns if e.primitive.name == "convert_element_type"]
+    order = [jaxpr.invars.index(var) for var in casts if var in jaxpr.invars]
+    assert len(order) == 6 and order == sorted(order)
+
+
+@pytest.mark.parametrize("make_group", [local_group, cpu_group])
+def test_what_an_activation_closes_over_gets_its_gradient_from_every_round(make_group):
+    group, x = make_group(2), np.random.default_rng(0).standard_normal((8, HIDDEN), "f4")
+    options = jax_ep.MoEOptions(capacity_factor=0.5)
+
+    def loss(b):
+        layer = small(group, options=options, gated=lambda g, u: g * jax.nn.sigmoid(b * g) * u)
+        y, stats = layer(x)
+        return (y * x).sum(), (stats.rounds, nnx.to_pure_dict(nnx.state(layer)))
+
+    found, (rounds, params) = rigs.get(jax.jit(jax.grad(loss, has_aux=True))(np.float32(1.5)))
+
+    def reference(b):
+        def activate(gate, up):
+            return gate * moe_oracle.sigmoid(b * gate) * up
+
+        y = moe_oracle.layer(params, x, np.ones(8, bool), {"top_k": 2}, activate=activate)[0]
+        return (y * x).sum()
+
+    assert rounds > 1
+    moe_oracle.assert_close(found, reference(1.5 + 1e-20j).imag / 1e-20)
+
+
 def test_update_bias_follows_the_load_and_stays_in_float32():
     layer = small(local_group(), selection_bias=True, param_dtype=jnp.bfloat16)
     assert "selection_bias" not in nnx.state(layer, nnx.Param)
@@ -206,6 +239,10 @@ def test_update_bias_follows_the_load_and_stays_in_float32():
         ({"router": 2}, None, TypeError, "router to be a Router, found int"),
         ({"router": jax_ep.Router(top_k=7)}, None, ValueError, "up to the 6 experts"),
         ({"shared_gate": True}, None, ValueError, "shared_intermediate from 1"),
+        ({"activation": nnx.PReLU()}, None, TypeError, "activation to be a plain .* PReLU"),
+        ({"gated": nnx.PReLU().__call__}, None, TypeError, "gated to be a plain .* PReLU"),
+        ({"activation": "silu"}, None, TypeError, "activation to be a function, found str"),
+        ({"gated": "no"}, None, TypeError, "gated to be a static bool"),
         ({"tensor_axis": "tp"}, jnp.ones((3, 8)), ValueError, "found 'tp'"),
     ],
 )

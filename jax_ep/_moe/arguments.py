@@ -10,7 +10,6 @@ from jax.sharding import PartitionSpec as P
 from jax_ep import _checks
 from jax_ep._group import Group
 from jax_ep._moe import axes as _axes
-from jax_ep._moe.options import instance
 from jax_ep._moe.sharding import is_inside
 from jax_ep._placement import Placement
 from jax_ep._spec import experts_per_rank
@@ -67,7 +66,7 @@ def parameters(
 
     def checked(path: Any, array: Any, spec: Any) -> jax.Array:
         name, array = f"params{jax.tree_util.keystr(path)}", jnp.asarray(array)
-        instance(f"the spec of {name}", spec, P, f"jax.P({group._axis!r})")
+        _checks.instance(f"the spec of {name}", spec, P, f"jax.P({group._axis!r})")
         if not set(_axes.named_in(spec)) & set(group._axes):
             return array
         if _axes.entries(spec)[0] != group._axes:
@@ -101,7 +100,7 @@ def replicated(params: Any, specs: Any, placement: Placement, group: Group) -> A
 
 
 def _check_placement(placement: Any, group: Group, num_experts: int) -> None:
-    instance("placement", placement, Placement, "jax_ep.Placement.plan(loads, ranks)")
+    _checks.instance("placement", placement, Placement, "jax_ep.Placement.plan(loads, ranks)")
     found = placement.num_experts, placement.num_ranks
     if found != (num_experts, group.size):
         raise ValueError(

@@ -17,7 +17,7 @@ from jax_ep._group import Group
 from jax_ep._moe import arguments, dropless
 from jax_ep._moe import axes as _axes
 from jax_ep._moe.axes import Axes
-from jax_ep._moe.options import MoEOptions, instance
+from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Experts, Round
 from jax_ep._moe.router import count_slots
 from jax_ep._moe.sharding import Sharded
@@ -58,7 +58,8 @@ def moe(
 ) -> tuple[jax.Array, MoEStats]:
     """Gives each token the weighted sum of its experts' outputs. By default nothing is dropped.
 
-    Call it on global arrays, or on one rank's inside a `shard_map` or `vmap` over the group::
+    Call it on global arrays, or on one rank's inside a `shard_map` or `vmap` over the group.
+    Call it under `jit`, since every eager call compiles again::
 
       def experts(w, rows, group_sizes):
           return jax_ep.grouped_matmul(rows, w, group_sizes)
@@ -72,6 +73,9 @@ def moe(
       experts: maps one rank's `(params, rows, group_sizes)` to rows of any width. It may be
         called several times, with different numbers of rows, and must treat each row by itself.
       params: a pytree of arrays whose first axis is the expert: E or R·L long, or L inside a map.
+        With a placement: R·L, or R·(L + spare) as `Placement.replicate` gives them (L + spare
+        inside a map). Each replica then gets only its own tokens' gradient, so differentiate
+        through `replicate`, which sums them at the homes.
       group: the ranks that hold the experts.
       num_experts: E.
       options: the capacity, and how tokens are split and sent.
@@ -86,8 +90,8 @@ def moe(
     Returns:
       [..., H] in the dtype and width of the experts' rows, and `MoEStats`.
     """
-    instance("group", group, Group, "jax_ep.Group(mesh, axis)")
-    instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
+    _checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
+    _checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
     num_experts = _checks.integer("num_experts", num_experts, 1, 2**24)
     alignment = _checks.integer("alignment", alignment, 1)
     if not callable(experts):

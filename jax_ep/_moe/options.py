@@ -2,8 +2,6 @@
 
 import dataclasses
 import math
-import numbers
-from typing import Any
 
 from jax.sharding import PartitionSpec
 
@@ -43,36 +41,18 @@ class MoEOptions:
 
     def __post_init__(self) -> None:
         if self.capacity_factor is not None and self.capacity_factor != math.inf:
-            positive("capacity_factor", self.capacity_factor)
+            _checks.positive("capacity_factor", self.capacity_factor)
         for name in ("dropless", "weights_first", "precise"):
             _checks.flag(name, getattr(self, name))
         if self.overlap is not None:
             _checks.flag("overlap", self.overlap)
         _checks.choice("mode", self.mode, ("auto", "throughput", "latency"))
         if self.token_spec is not None:
-            instance("token_spec", self.token_spec, PartitionSpec, 'jax.P(("dp", "ep"))')
+            _checks.instance("token_spec", self.token_spec, PartitionSpec, 'jax.P(("dp", "ep"))')
         if self.fp8 is not None:
-            instance("fp8", self.fp8, FP8, "jax_ep.FP8()")
+            _checks.instance("fp8", self.fp8, FP8, "jax_ep.FP8()")
             if self.weights_first and not self.fp8.dequantize:
                 raise ValueError(
                     "expected rows that weights_first can scale, found FP8(dequantize=False). "
                     "Pass FP8()."
                 )
-
-
-def positive(name: str, value: Any) -> None:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(
-            f"expected {name} to be a static number, found {type(value).__name__} {value}. "
-            "Pass a Python float."
-        )
-    if not 0 < float(value) < math.inf:
-        raise ValueError(f"expected {name} above 0, found {value}. Pass a positive number.")
-
-
-def instance(name: str, value: Any, kind: type, example: str) -> None:
-    if not isinstance(value, kind):
-        raise TypeError(
-            f"expected {name} to be a {kind.__name__}, found {type(value).__name__}. "
-            f"Pass one such as {example}."
-        )

@@ -9,7 +9,6 @@ from jax.typing import ArrayLike
 
 from jax_ep import _checks
 from jax_ep._moe import axes as _axes
-from jax_ep._moe.options import positive
 
 
 @jax.tree_util.register_dataclass
@@ -57,7 +56,7 @@ class Router:
         _checks.integer("top_k", self.top_k, 1)
         _checks.choice("score", self.score, ("softmax", "sigmoid"))
         _checks.flag("normalize", self.normalize)
-        positive("scale", self.scale)
+        _checks.positive("scale", self.scale)
         _checks.integer("top_groups", self.top_groups, 1, _checks.integer("groups", self.groups, 1))
 
     def __call__(

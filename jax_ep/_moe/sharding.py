@@ -51,7 +51,7 @@ class Sharded:
             one = [jnp.full((1, a.shape[-1]), _padding(a), a.dtype) for a in tokens]
             y, stats = dataclasses.replace(self, token_spec=P())(one, params)
             return jnp.zeros_like(x, y.dtype, shape=(*x.shape[:-1], y.shape[-1])), stats
-        replicated = self._replicated_axes(x) if inside else ()
+        replicated = self._replicated_axes(tokens) if inside else ()
         if self.group._topology.local:
             if inside:
                 return self._on_rank(tokens, params, replicated, ())
@@ -116,12 +116,19 @@ class Sharded:
         named = {*self.group._axes, *self._tensor_axes, *_axes.named_in(self.token_spec)}
         return named >= set(mesh.axis_names)
 
-    def _replicated_axes(self, x: jax.Array) -> Axes:
+    def _replicated_axes(self, tokens: Sequence[jax.Array]) -> Axes:
         """Inside the caller's map: the group's axes along which all ranks hold the same tokens."""
-        if self.token_spec is not None:
-            return tuple(a for a in self.group._axes if a not in _axes.named_in(self.token_spec))
-        same = [axis for axis in self.group._axes if axis not in _axes.varying(x)]
-        return tuple(filter(_axes.is_checked, same))
+        varying = frozenset().union(*map(_axes.varying, tokens))
+        if self.token_spec is None:
+            return tuple(a for a in self.group._axes if a not in varying and _axes.is_checked(a))
+        same = tuple(a for a in self.group._axes if a not in _axes.named_in(self.token_spec))
+        if wrong := tuple(axis for axis in same if axis in varying):
+            raise ValueError(
+                f"expected all ranks along {wrong} to hold the same tokens, as token_spec="
+                f"{self.token_spec} says, found x, its routing or its mask varying over them. Name "
+                "those axes in token_spec, or leave it None."
+            )
+        return same
 
     def _split_tokens(self, x: jax.Array, mesh: Any, free: Axes) -> P:
         if self.token_spec is not None:

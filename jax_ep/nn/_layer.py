@@ -1,6 +1,7 @@
 """A router, its experts and a shared expert, as one module."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +18,7 @@ from jax_ep._moe import arguments
 from jax_ep._moe.axes import Axes
 from jax_ep._moe.feed_forward import FeedForward
 from jax_ep._moe.layer import MoEStats, run_rounds
-from jax_ep._moe.options import MoEOptions, instance
+from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Round
 from jax_ep._moe.router import Router, token_mask
 from jax_ep._moe.sharding import Sharded
@@ -55,7 +56,8 @@ class MoE(nnx.Module):
       group: the ranks that hold the experts.
       rngs: for the parameters.
       options: the capacity, and how tokens are split and sent.
-      activation: applied to the gate, or if there is none to the first matmul's result.
+      activation: applied to the gate, or if there is none to the first matmul's result. It is a
+        function, not a module.
       gated: True gives `activation(gate) * up`. A function of (gate, up) replaces that.
       use_bias: adds `router_bias`, `experts.b_in` and `experts.b_out`.
       selection_bias: adds a `SelectionBias` of that name, which `update_bias` trains.
@@ -92,15 +94,20 @@ class MoE(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
     ) -> None:
-        instance("router", router, Router, "jax_ep.Router(top_k=8)")
-        instance("group", group, Group, "jax_ep.Group(mesh, axis)")
-        instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
+        _checks.instance("router", router, Router, "jax_ep.Router(top_k=8)")
+        _checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
+        _checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
         self.hidden = _checks.integer("hidden", hidden, 1)
         self.num_experts = _checks.integer("num_experts", num_experts, 1, 2**24)
         router._check_experts(num_experts)
         width = hidden if latent is None else _checks.integer("latent", latent, 1)
         intermediate = _checks.integer("intermediate", intermediate, 1)
         _checks.integer("shared_intermediate", shared_intermediate, 1 if shared_gate else 0)
+        _check_function("activation", activation)
+        if callable(gated):
+            _check_function("gated", gated)
+        else:
+            _checks.flag("gated", gated)
         if options.fp8 is not None and not options.fp8.dequantize:
             raise ValueError(
                 "expected rows that grouped_matmul can take, found FP8(dequantize=False). Pass "
@@ -132,6 +139,8 @@ class MoE(nnx.Module):
     ) -> tuple[jax.Array, Stats]:
         """Maps [..., H] tokens, global or one rank's, to [..., H].
 
+        Call it under `jit`, since every eager call compiles again.
+
         Args:
           x: the tokens.
           mask: bool[...], False for padding. Such tokens may hold NaN. They give zeros, and count
@@ -146,7 +155,7 @@ class MoE(nnx.Module):
             )
         dtype = jnp.dtype(self.dtype or x.dtype)
         params = nnx.to_pure_dict(nnx.state(self, (nnx.Param, SelectionBias)))
-        for name in params.keys() & {"experts", "shared", "latent_in", "latent_out"}:
+        for name in sorted(params.keys() & {"experts", "shared", "latent_in", "latent_out"}):
             # Before FSDP gathers them.
             params[name] = jax.tree.map(lambda array: array.astype(dtype), params[name])
         specs = _specs(dataclasses.replace(self._maker, fsdp_axis=None), params)
@@ -215,6 +224,25 @@ class MoE(nnx.Module):
             if gate is not None:
                 y *= jax.nn.sigmoid(_exact_dot(x, gate)).astype(y.dtype)
             return jnp.where(real, y, 0)
+
+
+def _check_function(name: str, function: Any) -> None:
+    held = [function]
+    if isinstance(function, functools.partial):
+        held = [function.func, *function.args, *function.keywords.values()]
+    for part in held:
+        owner = getattr(part, "__self__", part)
+        if isinstance(owner, nnx.Module | nnx.Variable):
+            raise TypeError(
+                f"expected {name} to be a plain function, found one with the state of a "
+                f"{type(owner).__name__}, which would never be trained. Give experts with further "
+                "parameters to jax_ep.moe."
+            )
+    if not callable(function):
+        raise TypeError(
+            f"expected {name} to be a function, found {type(function).__name__}. "
+            "Pass one such as jax.nn.silu."
+        )
 
 
 def _specs(maker: Maker, tree: Any) -> Any:
