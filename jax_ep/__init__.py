@@ -10,6 +10,7 @@ from jax_ep._layout import dispatch_layout
 from jax_ep._memory import estimate_memory
 from jax_ep._mesh import make_mesh
 from jax_ep._moe import MoEOptions, MoEStats, Router, Routing, moe
+from jax_ep._overlap import overlap
 from jax_ep._placement import Placement, move_experts
 from jax_ep._plan import Plan
 
@@ -34,5 +35,6 @@ __all__ = [
     "make_plan",
     "moe",
     "move_experts",
+    "overlap",
     "redispatch",
 ]

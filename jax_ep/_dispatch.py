@@ -112,7 +112,8 @@ def _send(op: str, x: Any, plan: Plan, fp8: FP8 | None) -> Any:
 
 def _plans_in_dispatch(spec: Spec, slots: int) -> bool:
     heaps = spec.group._heaps
-    wanted = slots <= _LATENCY_SLOTS if spec.mode == "auto" else spec.mode == "latency"
+    few = slots <= _LATENCY_SLOTS and not spec.group._overlap
+    wanted = few if spec.mode == "auto" else spec.mode == "latency"
     return (
         wanted
         and heaps is not None

@@ -28,6 +28,73 @@ def _beside_collectives(group, x, ids, weights, other):
     return jax.grad(loss, has_aux=True)(x, other)
 
 
+def _pipelined(group, x, ids, weights, mode):
+    """`contract.layer` on x and on -x, and every kind of exchange beside a computation."""
+    options = {"num_experts": contract.num_experts(group.size), "alignment": 2, "mode": mode}
+    first, plan = jax_ep.dispatch(x, ids, group=group, **options)
+    (second, again), out = jax_ep.overlap(
+        lambda: jax_ep.dispatch(-x, ids, group=group, **options), lambda: contract.experts(first)
+    )
+    y, (other, count) = jax_ep.overlap(
+        lambda: 2 * jax_ep.combine(out, plan, weights / 2),
+        lambda: (contract.experts(second), again.counts.sum()),
+    )
+    z, nothing = jax_ep.overlap(lambda: jax_ep.combine(other, again, weights), lambda: None)
+    assert nothing is None
+    return y, z, count
+
+
+def _derivatives(layers, x, weights):
+    def loss(x, weights):
+        y, z = layers(x, weights)[:2]
+        return (y**2).sum() + (y * z).sum() * 3
+
+    def scanned(x):
+        step = jax.checkpoint(lambda total, _: (total + loss(x, weights), None))
+        return jax.lax.scan(step, 0 * x.sum(), length=2)[0]
+
+    tangent = jax.jvp(loss, (x, weights), (x, weights))[1]
+    return layers(x, weights)[:2], tangent, jax.grad(loss, (0, 1))(x, weights), jax.grad(scanned)(x)
+
+
+def _with_and_without(group, x, ids, weights, mode):
+    def plain(x, weights):
+        return contract.layer(group, x, ids, weights), contract.layer(group, -x, ids, weights)
+
+    overlapped = _derivatives(lambda x, w: _pipelined(group, x, ids, w, mode), x, weights)
+    return overlapped, _derivatives(plain, x, weights)
+
+
+@rigs.on(lambda rig: rig.name != "xla_local")
+class PairTest(parameterized.TestCase):
+    def test_results_and_derivatives_do_not_change(self):
+        group = self.rig.group(overlap=True, **SMALL)
+        inputs = x, ids, weights = contract.layer_inputs(group.size)
+        found, expected = self.rig.run(group, _with_and_without, *inputs, mode="latency")
+        contract.assert_close(found[0][1], oracle.layer(contract.layer_routes(ids), -x, weights))
+        jax.tree.map(contract.assert_close, found, expected)
+
+    def test_both_passes_have_gates(self):
+        group = self.rig.group(overlap=True, **SMALL)
+
+        def gradient(x, ids, w):
+            return jax.grad(lambda x: sum(_pipelined(group, x, ids, w, "auto")[:2]).sum())(x)
+
+        jaxpr = jax.make_jaxpr(self.rig.spmd(group, gradient))(*contract.layer_inputs(group.size))
+        self.assertEqual(contract.count_primitives(jaxpr.jaxpr)["ep_gate"], 2 * 2 * 2)
+
+    def test_misuse(self):
+        group = self.rig.group()
+        inputs = contract.layer_inputs(group.size)
+        with contract.refused(ValueError, "dispatch, redispatch or combine", "no such call"):
+            self.rig.trace(group, lambda x, *_: jax_ep.overlap(lambda: x + 1, lambda: x), *inputs)
+        with contract.refused(TypeError, "exchange to be a function", "int"):
+            jax_ep.overlap(3, lambda: 4)
+        if group.backend == "cuda":
+            with contract.refused(ValueError, "a stream of its own", "Group"):
+                self.rig.trace(group, functools.partial(_pipelined, group, mode="auto"), *inputs)
+
+
 @rigs.on(lambda rig: rig.backend == "cuda")
 class OverlapTest(parameterized.TestCase):
     @parameterized.parameters(False, True)
@@ -62,7 +129,7 @@ class OverlapTest(parameterized.TestCase):
         inputs = self.rig.put(group, contract.layer_inputs(group.size))
         text = jax.jit(self.rig.spmd(group, fn)).lower(*inputs).as_text(debug_info=True)
         ops = re.findall(r"custom_call @jax_ep_(?:host_|nvshmem_)?(\w+)_gated", text)
-        self.assertCountEqual(ops, ["plan", "dispatch", "combine", "combine_vjp", "combine"])
+        self.assertCountEqual(ops, ["plan", "dispatch", "combine", "scaled", "dots", "combine"])
         self.assertEqual(text.count("_xla_stream_annotation"), len(ops))
         for op in ops:
             self.assertTrue(re.search(rf'loc\("[^"]*\bjax_ep\.{op}[)/]', text), op)

@@ -1,6 +1,5 @@
 """The exchanges as XLA custom calls. xla_ffi/handlers.cc is the other side."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,12 +72,7 @@ def custom_call(
         handler = jax.ffi.ffi_call(target, [*results, *scratch])
         return handler(*operands, **{k: np.int64(v) for k, v in attributes.items()})[: len(results)]
 
-    return functools.partial(_on_side_stream, call) if overlap else call
-
-
-def _on_side_stream(call: Callable[..., Any], *operands: jax.Array) -> Sequence[jax.Array]:
     # All overlapping groups share the stream, so exchanges run one at a time, in program order.
-    results = xla_metadata_call(call, _xla_stream_annotation="1", inlineable="false")(*operands)
-    # Without the barrier, XLA makes an asynchronous call of picking out each result too, and
-    # spends the overlap on those.
-    return jax.lax.optimization_barrier(results) if len(results) > 1 else results
+    return (
+        xla_metadata_call(call, _xla_stream_annotation="1", inlineable="false") if overlap else call
+    )

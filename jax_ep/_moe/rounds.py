@@ -14,6 +14,7 @@ from jax_ep._combine import combine
 from jax_ep._dispatch import dispatch, make_plan, redispatch
 from jax_ep._group import Group
 from jax_ep._moe.options import MoEOptions
+from jax_ep._overlap import overlap
 from jax_ep._plan import Plan
 from jax_ep._spec import experts_per_rank, worst_case_rows
 
@@ -41,13 +42,13 @@ class Round:
 
     def micro_batches(self, tokens: int) -> list[int]:
         """The tokens in each part of the first round."""
-        overlap = self.options.overlap
-        if overlap and self.group.backend == "cuda" and not self.group._overlap:
+        asked = self.options.overlap
+        if asked and self.group.backend == "cuda" and not self.group._overlap:
             raise ValueError(
                 "expected a group with a stream of its own for overlap=True, found "
                 f"{self.group}. Make the group with overlap=True."
             )
-        wanted = self.group._overlap if overlap is None else overlap
+        wanted = self.group._overlap if asked is None else asked
         return [tokens // 2, tokens - tokens // 2] if wanted and tokens > 1 else [tokens]
 
     def worst_case(self, tokens: int, slots: int) -> int:
@@ -99,33 +100,25 @@ class Round:
         params: Any,
         beside: Partial | None,
     ) -> tuple[jax.Array, jax.Array]:
-        """Runs micro-batches a and b, with an exchange and a computation between two barriers.
-
-        XLA overlaps nothing that is merely independent. Barriers transpose, so the backward pass
-        has the same pairs, and `params` pass through them to keep their gradients in place too.
-        """
-        tie, fp8 = jax.lax.optimization_barrier, self.options.fp8
+        """Runs micro-batches a and b, each one's exchanges beside the other's experts."""
         sizes = self.micro_batches(len(x))
         (x_a, x_b), (weights_a, weights_b) = (jax.lax.split(array, sizes) for array in (x, weights))
         halves = zip(jax.lax.split(ids, sizes), capacities, strict=True)
         plan_a, plan_b = (make_plan(half, **self._planning(rows)) for half, rows in halves)
-        a = redispatch(self._cargo(x_a, weights_a), plan_a, fp8=fp8)
-
-        a, x_b, plan_b, params = tie((a, x_b, plan_b, params))
-        b = redispatch(self._cargo(x_b, weights_b), plan_b, fp8=fp8)
-        a = self._compute(a, plan_a, params)
-
-        a, b, params = tie((a, b, params))
-        a = self._receive(a, plan_a, weights_a)
-        b = self._compute(b, plan_b, params)
-
-        a, b, beside = tie((a, b, beside))
-        b = self._receive(b, plan_b, weights_b)
-        kept = jnp.concatenate([plan_a.kept, plan_b.kept])
-        if beside is None:
-            return jnp.concatenate([a, b]), kept
-        b, term = tie((b, beside()))
-        return jnp.concatenate([a, b]) + term, kept
+        rows_a = redispatch(self._cargo(x_a, weights_a), plan_a, fp8=self.options.fp8)
+        rows_b, out_a = overlap(
+            lambda: redispatch(self._cargo(x_b, weights_b), plan_b, fp8=self.options.fp8),
+            lambda: self._compute(rows_a, plan_a, params),
+        )
+        y_a, out_b = overlap(
+            lambda: self._receive(out_a, plan_a, weights_a),
+            lambda: self._compute(rows_b, plan_b, params),
+        )
+        y_b, term = overlap(
+            lambda: self._receive(out_b, plan_b, weights_b), beside or (lambda: None)
+        )
+        y, kept = jnp.concatenate([y_a, y_b]), jnp.concatenate([plan_a.kept, plan_b.kept])
+        return y if term is None else y + term, kept
 
     def _planning(self, capacity: int) -> dict[str, Any]:
         return {

@@ -60,6 +60,8 @@ def step(layer: Layer) -> Callable[..., Any]:
 
     def forward_and_backward(dy: jax.Array, ids: jax.Array, *primals: Any) -> Any:
         y, pull_back, rounds = jax.vjp(lambda *p: layer(ids, *p), *primals, has_aux=True)
+        # As in training, the backward pass cannot start until the output is there.
+        y, dy = jax.lax.optimization_barrier((y, dy))
         return (y, pull_back(dy)), rounds
 
     return forward_and_backward

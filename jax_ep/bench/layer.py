@@ -64,10 +64,9 @@ def _compile(case: Case, ranks: Ranks, groups: Any, factor: float | None, inputs
         "dense": _layers.first_expert,
     }
     lowered = [ranks.jit(_layers.step(layer)).lower(*inputs) for layer in layers.values()]
-    options = {"xla_gpu_enable_latency_hiding_scheduler": True} if "overlap" in groups else None
     # Processes autotune together, so they must compile in one order.
     with concurrent.futures.ThreadPoolExecutor(None if jax.process_count() == 1 else 1) as pool:
-        return dict(zip(layers, pool.map(lambda one: one.compile(options), lowered), strict=True))
+        return dict(zip(layers, pool.map(lambda one: one.compile(), lowered), strict=True))
 
 
 def _measure(
