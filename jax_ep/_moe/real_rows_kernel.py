@@ -20,7 +20,7 @@ _log = logging.getLogger("jax_ep.moe")
 # Elementwise, and known to Pallas Triton. A formula with anything else is left to XLA.
 _PRIMITIVES = frozenset().union(
     ("add", "add_any", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow"),
-    ("exp", "expm1", "log", "log1p", "logistic", "tanh", "sqrt", "rsqrt"),
+    ("exp", "expm1", "log", "log1p", "logistic", "tanh", "one_minus_square", "sqrt", "rsqrt"),
     ("eq", "ne", "lt", "le", "gt", "ge", "select_n", "convert_element_type", "broadcast_in_dim"),
 )
 
