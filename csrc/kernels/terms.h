@@ -99,22 +99,22 @@ EP_DEVICE void for_each_term(Team team, const Requests& requests, int jobs, int 
     static_assert(kThreads == kWarpThreads, "a warp shares its notes");
     using Note = decltype(locate(Term{}).note);
     Ring<Note> ring(team);
-    const auto fill = [&](int slot, const Term& term, const Located<Note>& at) {
-      ring.fetch(slot, as<Bits128>(at.from), at.from ? term.units : 0, at.note);
+    const auto fill = [&](int entry, const Term& term, const Located<Note>& at) {
+      ring.fetch(entry, as<Bits128>(at.from), at.from ? term.units : 0, at.note);
     };
     EP_NO_UNROLL
-    for (int slot = 0; slot < ring.depth(); ++slot) {
+    for (int entry = 0; entry < ring.depth(); ++entry) {
       const Term term = walk.next();
-      fill(slot, term, locate(term));
+      fill(entry, term, locate(term));
     }
     EP_NO_UNROLL
-    for (int slot = 0;; slot = slot + 1 < ring.depth() ? slot + 1 : 0) {
+    for (int entry = 0;; entry = entry + 1 < ring.depth() ? entry + 1 : 0) {
       Unit loaded[kUnits];
-      const Note note = ring.take(slot, loaded);
+      const Note note = ring.take(entry, loaded);
       const Term term = walk.next();
       const Located<Note> at = locate(term);
       if (note.units == 0) break;
-      fill(slot, term, at);
+      fill(entry, term, at);
       use(note, Share{0, lane, note.units}, loaded);
     }
   }

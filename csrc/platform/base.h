@@ -23,7 +23,7 @@ namespace jax_ep {
 // A block fills an SM. It holds two teams, so that one moves data while the other waits.
 constexpr int kTeamsPerBlock = 2;
 
-// The 16-byte units in a thread's share of a Ring's slot.
+// The 16-byte units in a thread's share of a Ring's entry.
 constexpr int kRingUnits = 4;
 
 using Stream = void*;

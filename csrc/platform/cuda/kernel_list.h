@@ -20,8 +20,8 @@ struct KernelEntry {
     check_cuda(cudaGetDevice(&ordinal), "name the current device");
     check_cuda(cudaDeviceGetAttribute(&limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, ordinal),
                "ask for the size of shared memory");
-    const int depth = least(kMaxRingDepth, (limit - kRingOffset) / kRingSlotBytes);
-    return kRingOffset + most(1, depth) * kRingSlotBytes;
+    const int depth = least(kMaxRingDepth, (limit - kRingOffset) / kRingEntryBytes);
+    return kRingOffset + most(1, depth) * kRingEntryBytes;
   }
 };
 

@@ -6,7 +6,7 @@
 
 namespace jax_ep {
 
-// A slot holds kRingUnits units for each thread, and a Note for all.
+// An entry holds kRingUnits units for each thread, and a Note for all.
 template <class Note>
 class Ring {
   static_assert(sizeof(Note) <= kRingNoteBytes);
@@ -16,19 +16,19 @@ class Ring {
     extern __shared__ Bits128 shared[];
     uint32_t bytes;
     asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(bytes));
-    depth_ = (bytes - kRingOffset) / kRingSlotBytes;
+    depth_ = (bytes - kRingOffset) / kRingEntryBytes;
     const int warp = (team.index() * kTeamThreads + team.thread()) / kWarpThreads;
     base_ = reinterpret_cast<char*>(shared) + kRingOffset + warp * kRingWarpBytes;
   }
 
-  // How many slots there are. All must be fetched before the first is taken, and then each again
+  // How many entries there are. All must be fetched before the first is taken, and then each again
   // after it is taken.
   EP_DEVICE int depth() const { return depth_; }
 
-  // Starts coherent loads of `count` units, which give way in L2. The slot's others will be zero.
-  EP_DEVICE void fetch(int slot, const Bits128* from, int count, const Note& note) const {
+  // Starts coherent loads of `count` units, which give way in L2. The entry's others will be zero.
+  EP_DEVICE void fetch(int entry, const Bits128* from, int count, const Note& note) const {
     if (count > 0) {
-      const uint32_t to = __cvta_generic_to_shared(units(slot));
+      const uint32_t to = __cvta_generic_to_shared(units(entry));
       uint64_t once;
       asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
       EP_UNROLL
@@ -41,20 +41,20 @@ class Ring {
       }
     } else {
       EP_UNROLL
-      for (int i = 0; i < kRingUnits; ++i) units(slot)[i * kWarpThreads] = {};
+      for (int i = 0; i < kRingUnits; ++i) units(entry)[i * kWarpThreads] = {};
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
     warp_sync();
-    if (lane_ == 0) *this->note(slot) = note;
+    if (lane_ == 0) *this->note(entry) = note;
   }
 
-  // Waits for the oldest slot. A thread reads only the units that it has fetched itself.
-  EP_DEVICE Note take(int slot, Bits128* loaded) const {
+  // Waits for the oldest entry. A thread reads only the units that it has fetched itself.
+  EP_DEVICE Note take(int entry, Bits128* loaded) const {
     await_oldest<kMaxRingDepth>();
     warp_sync();
     EP_UNROLL
-    for (int i = 0; i < kRingUnits; ++i) loaded[i] = units(slot)[i * kWarpThreads];
-    return *note(slot);
+    for (int i = 0; i < kRingUnits; ++i) loaded[i] = units(entry)[i * kWarpThreads];
+    return *note(entry);
   }
 
  private:
@@ -66,12 +66,12 @@ class Ring {
     asm volatile("cp.async.wait_group %0;" ::"n"(kDepth - 1) : "memory");
   }
 
-  EP_DEVICE Bits128* units(int slot) const {
-    return reinterpret_cast<Bits128*>(base_ + slot * kRingSlotBytes) + lane_;
+  EP_DEVICE Bits128* units(int entry) const {
+    return reinterpret_cast<Bits128*>(base_ + entry * kRingEntryBytes) + lane_;
   }
 
-  EP_DEVICE Note* note(int slot) const {
-    return reinterpret_cast<Note*>(base_ + slot * kRingSlotBytes + kRingUnitBytes);
+  EP_DEVICE Note* note(int entry) const {
+    return reinterpret_cast<Note*>(base_ + entry * kRingEntryBytes + kRingUnitBytes);
   }
 
   const int lane_;
