@@ -180,8 +180,12 @@ class MoE(nnx.Module):
         self.selection_bias[...] = self.router.update_bias(self.selection_bias[...], load, rate)
 
     def partition_specs(self) -> nnx.State:
-        """A `PartitionSpec` for each variable of `nnx.state(self)`: how it is stored."""
-        return _specs(self._maker, nnx.state(self))
+        """A `PartitionSpec` for each variable of `nnx.state(self)`: how it is stored.
+
+        The leading axes of a stack of layers, as `nnx.vmap` makes it, are not split.
+        """
+        stack = [None] * (len(self.router_kernel.shape) - 2)
+        return jax.tree.map(lambda spec: P(*stack, *spec), _specs(self._maker, nnx.state(self)))
 
     def _on_rank(
         self,

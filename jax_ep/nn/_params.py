@@ -8,11 +8,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh, NamedSharding
+from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
 from jax_ep._group import Group
+from jax_ep._moe.axes import restricted
 from jax_ep._spec import experts_per_rank
 
 Initializer = Callable[..., jax.Array]
@@ -42,12 +43,39 @@ class Maker:
     def array(
         self, name: str, shape: tuple[int, ...], key: jax.Array | None, experts: int | None = None
     ) -> jax.Array:
-        mesh, sharding = self.group._mesh, None
-        if isinstance(mesh, Mesh) and not jax.sharding.get_abstract_mesh().manual_axes:
-            sharding = NamedSharding(mesh, self.spec(name, experts is not None))
-        return jax.jit(_create, static_argnums=(0, 1, 2), out_shardings=sharding)(
-            self, shape, experts, key
+        whole = jax.jit(_create, static_argnums=range(3))
+        own, context = self.group._mesh, jax.sharding.get_abstract_mesh()
+        if own is None or (context.empty and not isinstance(own, Mesh)):
+            return whole(self, shape, experts, key)
+        mesh = own.abstract_mesh if isinstance(own, Mesh) else own
+        spec, sharding = self.spec(name, experts is not None), None
+        if context.shape_tuple == mesh.shape_tuple and context.axis_types != mesh.axis_types:
+            mesh = context  # The caller is within a shard_map or auto_axes.
+        elif context.manual_axes:
+            return whole(self, shape, experts, key)
+        elif isinstance(own, Mesh):
+            sharding = NamedSharding(own, spec)
+        return jax.jit(_create_split, static_argnums=range(5), out_shardings=sharding)(
+            mesh, spec, self, shape, experts, key
         )
+
+
+def _create_split(
+    mesh: AbstractMesh, spec: P, maker: Maker, shape: tuple[int, ...], experts: int | None, key: Any
+) -> jax.Array:
+    """Within another jit, `out_shardings` does not reach the type, which rules Explicit axes."""
+    free = (*mesh.auto_axes, *mesh.explicit_axes)
+
+    def create(key: Any) -> jax.Array:
+        array = _create(maker, shape, experts, key)
+        return jax.lax.with_sharding_constraint(array, restricted(spec, free)) if free else array
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        if not mesh.explicit_axes:
+            return create(key)
+        # A reshard would come after every device had made every expert.
+        typed = restricted(spec, mesh.explicit_axes)
+        return jax.sharding.auto_axes(create, axes=mesh.explicit_axes, out_sharding=typed)(key)
 
 
 def _create(maker: Maker, shape: tuple[int, ...], experts: int | None, key: Any) -> jax.Array:
