@@ -13,8 +13,8 @@ from jax_ep._group import Group
 from jax_ep._plan import Plan, open_plan
 from jax_ep._spec import PLAN_NAME, Routes, Spec, resolve_capacity
 
-# Up to this many slots per rank, "auto" takes the latency mode.
-_LATENCY_SLOTS = 4096
+# Up to this many slots and tokens per rank, "auto" takes the latency mode.
+_LATENCY_SLOTS, _LATENCY_TOKENS = 4096, 1024
 
 
 def dispatch(
@@ -61,7 +61,7 @@ def dispatch(
         "dispatch", ids, group, num_experts, capacity, alignment, mode, zero_tail, unique_ids
     )
     cargo = Cargo(x, fp8, ids.shape)
-    if _plans_in_dispatch(spec, ids.size):
+    if _plans_in_dispatch(spec, *ids.shape):
         results, arrays = _primitives.plan_dispatch(cargo.operands, cargo.manifest, ids, spec)
         plan = _named_plan(spec, arrays)
     else:
@@ -110,10 +110,11 @@ def _send(op: str, x: Any, plan: Plan, fp8: FP8 | None) -> Any:
     )
 
 
-def _plans_in_dispatch(spec: Spec, slots: int) -> bool:
+def _plans_in_dispatch(spec: Spec, tokens: int, slots: int) -> bool:
     heaps = spec.group._heaps
-    few = slots <= _LATENCY_SLOTS and not spec.group._overlap
-    wanted = few if spec.mode == "auto" else spec.mode == "latency"
+    few = tokens * slots <= _LATENCY_SLOTS and tokens <= _LATENCY_TOKENS
+    # A call with several results cannot be relied on to overlap.
+    wanted = few and not spec.group._overlap if spec.mode == "auto" else spec.mode == "latency"
     return (
         wanted
         and heaps is not None

@@ -75,10 +75,12 @@ class LatencyTest(parameterized.TestCase):
         ("throughput", 1, False),
         ("auto", 256, True),
         ("auto", 4096, False),
+        ("auto", 1024, True, 1),
+        ("auto", 1025, False, 1),
     )
-    def test_which_modes_plan_inside_the_dispatch(self, mode, tokens, inside):
+    def test_which_modes_plan_inside_the_dispatch(self, mode, tokens, inside, slots=8):
         fn = functools.partial(dispatch, self.group, tokens=tokens, mode=mode, num_experts=256)
-        args = normal((self.ranks, tokens, 1)), random_ids(self.ranks, tokens, 8)
+        args = normal((self.ranks, tokens, 1)), random_ids(self.ranks, tokens, slots)
         jaxpr = jax.make_jaxpr(self.rig.spmd(self.group, fn))(*args)
         assert ("ep_plan_dispatch" in str(jaxpr)) == (inside and self.rig.backend == "cuda")
 
