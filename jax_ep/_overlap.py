@@ -1,5 +1,6 @@
 """Running an exchange beside a computation."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -45,7 +46,8 @@ def overlap(exchange: Callable[[], A], compute: Callable[[], B]) -> tuple[A, B]:
     operands = [jnp.asarray(v.val) if isinstance(v, Literal) else known[v] for v in eqn.invars]
     inputs = [c if isinstance(c, jax.core.Tracer) else None for c in computing.consts]
     operands, inputs = gate(operands, inputs, (), opening=True)
-    sent = eqn.primitive.bind(*operands, **eqn.params)
+    spec = dataclasses.replace(eqn.params["spec"], overlapped=bool(computing.jaxpr.outvars))
+    sent = eqn.primitive.bind(*operands, **{**eqn.params, "spec": spec})
     consts = [c if new is None else new for c, new in zip(computing.consts, inputs, strict=True)]
     computed = jax.core.eval_jaxpr(computing.jaxpr, consts)
     sent, computed = gate(sent, computed, _residuals(eqn, operands), opening=False)

@@ -32,6 +32,7 @@ class Spec:
     alignment: int
     mode: str
     zero_tail: bool
+    overlapped: bool = False  # set by `overlap`, for one exchange and its derivatives
 
     @property
     def local_experts(self) -> int:

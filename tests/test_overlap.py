@@ -77,11 +77,16 @@ class PairTest(parameterized.TestCase):
     def test_both_passes_have_gates(self):
         group = self.rig.group(overlap=True, **SMALL)
 
-        def gradient(x, ids, w):
-            return jax.grad(lambda x: sum(_pipelined(group, x, ids, w, "auto")[:2]).sum())(x)
+        def loss(x, ids, weights):
+            return sum(_pipelined(group, x, ids, weights, "auto")[:2]).sum()
+
+        gradient = jax.grad(loss, (0, 2))
 
         jaxpr = jax.make_jaxpr(self.rig.spmd(group, gradient))(*contract.layer_inputs(group.size))
-        self.assertEqual(contract.count_primitives(jaxpr.jaxpr)["ep_gate"], 2 * 2 * 2)
+        counts = contract.count_primitives(jaxpr.jaxpr)
+        self.assertEqual(counts["ep_gate"], 2 * 2 * 2)
+        # Only the combine that has a computation beside it is split.
+        self.assertEqual([counts[f"ep_{op}"] for op in ("scaled", "dots", "combine_vjp")], [1] * 3)
 
     def test_misuse(self):
         group = self.rig.group()
@@ -129,7 +134,7 @@ class OverlapTest(parameterized.TestCase):
         inputs = self.rig.put(group, contract.layer_inputs(group.size))
         text = jax.jit(self.rig.spmd(group, fn)).lower(*inputs).as_text(debug_info=True)
         ops = re.findall(r"custom_call @jax_ep_(?:host_|nvshmem_)?(\w+)_gated", text)
-        self.assertCountEqual(ops, ["plan", "dispatch", "combine", "scaled", "dots", "combine"])
+        self.assertCountEqual(ops, ["plan", "dispatch", "combine", "combine_vjp", "combine"])
         self.assertEqual(text.count("_xla_stream_annotation"), len(ops))
         for op in ops:
             self.assertTrue(re.search(rf'loc\("[^"]*\bjax_ep\.{op}[)/]', text), op)

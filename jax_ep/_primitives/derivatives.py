@@ -156,7 +156,7 @@ def _transpose(primitive: Primitive, cts: Sequence[Any], *operands: Any, **param
     elif primitive is combine_jvp_p:
         rows, weights, d_rows, d_weights = values
         # XLA may wait at once for a call with two results, so overlap takes two calls with one.
-        if _linear(d_rows) and _linear(d_weights) and not params["spec"].group._overlap:
+        if _linear(d_rows) and _linear(d_weights) and not params["spec"].overlapped:
             out = [None, None, *along.bind(combine_vjp_p, cts[0], rows, weights)]
         else:
             ct_d_rows, ct_weights = along.cotangents(combine_p, cts[0], d_rows, weights)

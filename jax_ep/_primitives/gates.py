@@ -54,7 +54,8 @@ def _derivatives(
     values: Sequence[Any], further: Sequence[Any], sizes: tuple[int, int], opening: bool
 ) -> list[Any]:
     moving = [None if isinstance(value, ad.Zero) else value for value in values]
-    exchanged, computed = gate(*_parts(moving, sizes)[:2], further, opening=opening)
+    exchanged, computed, _ = _parts(moving, sizes)
+    exchanged, computed = gate(exchanged, computed, further, opening=opening)
     return [
         old if new is None else new for new, old in zip(exchanged + computed, values, strict=False)
     ]
