@@ -24,7 +24,8 @@ def step(group, x, ids, weights, w, cotangent, placement):
     def layer(x, weights, w):
         routed = placement.route(ids, group=group)
         rows, plan = jax_ep.dispatch(x, routed, group=group, num_experts=placement.num_replicas)
-        rows = jax_ep.grouped_matmul(rows, placement.replicate(w, group=group), plan.group_sizes)
+        replicas = placement.replicate(w, group=group)
+        rows = jax_ep.grouped_matmul(rows, replicas, plan.group_sizes, precision="highest")
         return jax_ep.combine(rows, plan, weights), (routed, plan.counts)
 
     y, pull, seen = jax.vjp(layer, x, weights, w, has_aux=True)
