@@ -236,6 +236,46 @@ def test_a_token_spec_that_the_types_contradict_is_refused(varying):
         per_rank(varying, token_spec=P())
 
 
+@pytest.mark.parametrize("varying", range(3))
+def test_tokens_that_differ_along_a_tensor_axis_are_refused(varying):
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]).reshape(1, 2), ("ep", "tp"))
+    group, stored = jax_ep.Group(mesh, "ep", backend="xla"), P("ep", "tp")
+    arrays = np.zeros((2, 1), "i4"), *np.ones((2, 2, 1), "f4"), np.array([[1, 10]], "f4")
+
+    def call(gather, **options):
+        layer = make_layer(group, scaled, 1, {"param_specs": stored}, **options)
+
+        def on_rank(*given):
+            return layer(*(gather(a) if i == varying else a for i, a in enumerate(given)))[0]
+
+        specs = *(P(("ep", "tp") if i == varying else "ep") for i in range(3)), stored
+        return jax.jit(jax.shard_map(on_rank, mesh=mesh, in_specs=specs, out_specs=P("ep")))
+
+    with pytest.raises(ValueError, match=r"tensor axes \('tp',\) to hold the same tokens"):
+        call(lambda a: jnp.tile(a, (2, 1))).trace(*arrays)
+    if varying == 1:  # Sequence parallelism, spelled both ways.
+        typed = call(lambda a: jax.lax.all_gather(a, "tp", tiled=True, to="invarying"))
+        declared = call(lambda a: jax.lax.all_gather(a, "tp", tiled=True), token_spec=P("ep"))
+        np.testing.assert_array_equal([typed(*arrays), declared(*arrays)], np.full((2, 2, 1), 11))
+
+
+@pytest.mark.parametrize(
+    ("derivative", "found"),
+    [
+        (lambda f: lambda x: jax.jvp(f, [x], [x]), "forward mode"),
+        (jax.jacfwd, "forward mode"),
+        (lambda f: jax.grad(lambda x: jax.jvp(f, [x], [x])[1]), "forward mode"),
+        (lambda f: jax.grad(lambda x: jax.grad(f)(x).sum()), "a second derivative"),
+    ],
+)
+def test_derivatives_that_rounds_lack_name_the_option(derivative, found):
+    layer = make_layer(local_group(1), lambda _, rows, sizes: rows**2, 1, capacity_factor=0.5)
+    ones = np.ones((2, 1), "f4")
+    function = derivative(lambda x: layer(np.zeros((2, 1), "i4"), x, ones, ())[0].sum())
+    with pytest.raises(TypeError, match=f"found {found}.*dropless=False"):
+        jax.jit(function).lower(ones)
+
+
 def test_importing_needs_no_private_name_that_only_the_layer_uses(monkeypatch):
     for name in "config._check_vma", "core.extend_axis_env_nd", "core.ShapedArray":
         monkeypatch.delattr(f"jax._src.{name}")
@@ -308,7 +348,11 @@ def test_capacities(tokens, options, rows):
         ({"param_specs": P(None, "ep")}, ValueError, "first axis of params"),
         ({"param_specs": P("ep", "tp")}, ValueError, "found 'tp'"),
         ({"experts": None}, TypeError, "experts to be a function"),
-        ({"experts": lambda w, rows, sizes: rows[1:]}, ValueError, "capacity"),
+        ({"experts": lambda w, rows, _: rows[1:]}, ValueError, r"experts to return shape \[48, H"),
+        ({"experts": lambda w, rows, _: rows[:, 0]}, ValueError, r"experts .* found \(48,\)"),
+        ({"experts": lambda w, rows, _: (rows, 0)}, TypeError, "experts to return one .* tuple"),
+        ({"experts": lambda w, rows, _: None}, TypeError, "experts to return one .* NoneType"),
+        ({"experts": lambda w, rows, _: rows > 0}, TypeError, "experts to return .* found bool"),
         ({"group": "ep"}, TypeError, "group to be a Group"),
         ({"placement": "even"}, TypeError, "placement to be a Placement"),
         ({"placement": jax_ep.Placement.plan(np.ones(8), 2)}, ValueError, "found 8 on 2"),

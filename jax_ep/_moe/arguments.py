@@ -10,6 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jax_ep import _checks
 from jax_ep._group import Group
 from jax_ep._moe import axes as _axes
+from jax_ep._moe.rounds import Experts
 from jax_ep._moe.sharding import is_inside
 from jax_ep._placement import Placement
 from jax_ep._spec import experts_per_rank
@@ -88,6 +89,31 @@ def parameters(
 
     specs = jax.tree.broadcast(P(group._axis) if specs is None else specs, params)
     return jax.tree.map_with_path(checked, params, specs), specs
+
+
+def checked_experts(experts: Experts) -> Experts:
+    """The caller's function, so that a bad result is blamed on it and not on combine."""
+
+    def checked(params: Any, rows: Any, group_sizes: jax.Array) -> jax.Array:
+        result, count = experts(params, rows, group_sizes), len(jax.tree.leaves(rows)[0])
+        if not hasattr(result, "shape") or not hasattr(result, "dtype"):
+            raise TypeError(
+                f"expected experts to return one array, found {type(result).__name__}. "
+                "Return the output rows alone."
+            )
+        if len(result.shape) != 2 or result.shape[0] != count or not result.shape[1]:
+            raise ValueError(
+                f"expected experts to return shape [{count}, H] with H >= 1, found {result.shape}. "
+                "Return a row for each row given, the tail included."
+            )
+        if result.dtype not in _checks.ROW_DTYPES:
+            raise TypeError(
+                f"expected experts to return bfloat16, float16 or float32, found {result.dtype}. "
+                "Cast its result with astype."
+            )
+        return result
+
+    return checked
 
 
 def replicated(params: Any, specs: Any, placement: Placement, group: Group) -> Any:

@@ -16,6 +16,7 @@ from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
 from jax_ep import _compat
+from jax_ep._moe import first_order
 from jax_ep._moe.axes import Axes, ordered, total, varying
 
 # (ids, *arguments) -> (y, the ids that are left). Masked ids are -1.
@@ -66,7 +67,8 @@ def run(first: Step, later: Step, ids: jax.Array, *arguments: Any) -> tuple[jax.
         return pure, ordered(axes)
 
     (first, _), (later, axes) = hoisted(first), hoisted(later)
-    return _rounds(_Steps(first, later, axes, tuple(map(lax.axis_size, axes))), ids, arrays)
+    steps = _Steps(first, later, axes, tuple(map(lax.axis_size, axes)))
+    return _rounds(steps, ids, first_order.inputs(arrays))
 
 
 def _count(steps: _Steps, ids: jax.Array) -> jax.Array:
@@ -96,7 +98,7 @@ def _add_later(
     start = count > 0, jnp.ones_like(count, jnp.int32), totals
     with jax.named_scope("later_rounds"):
         _, rounds, totals = lax.while_loop(lambda state: state[0], add_all, start)
-    return totals, rounds
+    return first_order.sums(totals), rounds
 
 
 def _wide(array: jax.Array) -> jax.Array:

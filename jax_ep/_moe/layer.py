@@ -101,6 +101,7 @@ def moe(
         )
     tokens = arguments.tokens(x, expert_ids, weights)
     params, specs = arguments.parameters(params, param_specs, group, num_experts, placement)
+    experts = arguments.checked_experts(experts)
     one_round = Round(group, num_experts, experts, options, alignment, zero_tail)
 
     def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, MoEStats]:

@@ -46,6 +46,7 @@ class Sharded:
     def __call__(self, tokens: Sequence[jax.Array], params: Any) -> tuple[jax.Array, Any]:
         x, inside = tokens[0], is_inside(self.group)
         self._check_axes(x)
+        self._check_tensor_ranks_agree(tokens)
         if not x.size:
             # XLA's partitioner crashes on empty arrays, so one masked token stands in.
             one = [jnp.full((1, a.shape[-1]), _padding(a), a.dtype) for a in tokens]
@@ -105,6 +106,20 @@ class Sharded:
             raise ValueError(
                 f"expected token_spec to split only the leading axes of x, {x.shape[:-1]}, and not "
                 f"over a tensor axis, {self._tensor_axes}; found {spec}. Leave those out."
+            )
+
+    def _check_tensor_ranks_agree(self, tokens: Sequence[jax.Array]) -> None:
+        # An all_gather's result varies too, by its type, so a token_spec is taken at its word.
+        if self.token_spec is not None:
+            return
+        varying = frozenset().union(*map(_axes.varying, tokens))
+        if wrong := tuple(axis for axis in self._tensor_axes if axis in varying):
+            raise ValueError(
+                f"expected all ranks along the tensor axes {wrong} to hold the same tokens, since "
+                "their outputs are added up; found x, its routing or its mask varying over them. "
+                'Gather the tokens with all_gather(..., to="invarying"). If they are the same '
+                "already, say so with a MoEOptions(token_spec=...) that names only the axes that "
+                "split them."
             )
 
     def _checks_variance(self, mesh: Any) -> bool:
