@@ -243,6 +243,7 @@ def test_update_bias_follows_the_load_and_stays_in_float32():
         ({"gated": nnx.PReLU().__call__}, None, TypeError, "gated to be a plain .* PReLU"),
         ({"activation": "silu"}, None, TypeError, "activation to be a function, found str"),
         ({"gated": "no"}, None, TypeError, "gated to be a static bool"),
+        ({"fsdp_axis": "dp"}, None, ValueError, "fsdp_axis='dp', found Group.local"),
         ({"tensor_axis": "tp"}, jnp.ones((3, 8)), ValueError, "found 'tp'"),
     ],
 )

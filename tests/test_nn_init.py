@@ -94,3 +94,27 @@ def test_no_device_makes_the_others_experts_on_the_way():
         text = jax.jit(lambda: make(0).experts.w_in[...]).lower().compile().as_text()
     assert "f32[2,4,2,6]" in text
     assert "[4,8,12]" not in text and "[4,8,2,6]" not in text
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"activation": "gelu"}, TypeError, "activation to be a function, found str"),
+        ({"kernel_init": 0.02}, TypeError, "kernel_init to be a function, found float"),
+        ({"rngs": np.zeros(2, "u4")}, TypeError, r"rngs to be .*nnx.Rngs\(0\)"),
+        ({"use_bias": "no"}, TypeError, "use_bias to be a static bool"),
+        ({"dtype": jnp.int8}, TypeError, "expected dtype .* found int8"),
+        ({"dtype": "bf16"}, TypeError, "expected dtype .* found 'bf16'"),
+        ({"param_dtype": int}, TypeError, "expected param_dtype .* found int"),
+        ({"fsdp_axis": "data"}, ValueError, "fsdp_axis to be an axis .* found 'data'"),
+        ({"tensor_axis": "tp"}, ValueError, "tensor_axis to be an axis .* found 'tp'"),
+        ({"fsdp_axis": "ep"}, ValueError, "fsdp_axis to be none of the group's axes"),
+        ({"tensor_axis": "ep"}, ValueError, "tensor_axis to be none of the group's axes"),
+        ({"tensor_axis": "dp"}, ValueError, "tensor_axis and fsdp_axis to differ"),
+        ({"latent": 3}, ValueError, "latent to be a multiple of the 2 ranks along fsdp_axis"),
+    ],
+)
+def test_bad_arguments_are_refused_at_construction(change, error, message):
+    given = settings(make_mesh((AUTO,) * 2)) | {"rngs": nnx.Rngs(0)}
+    with pytest.raises(error, match=message):
+        jax_ep.nn.MoE(8, 6, 4, **given | change)

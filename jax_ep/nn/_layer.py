@@ -1,7 +1,6 @@
 """A router, its experts and a shared expert, as one module."""
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -23,6 +22,7 @@ from jax_ep._moe.rounds import Round
 from jax_ep._moe.router import Router, token_mask
 from jax_ep._moe.sharding import Sharded
 from jax_ep._placement import Placement
+from jax_ep.nn import _settings as settings
 from jax_ep.nn._params import Initializer, Maker, Weights
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
@@ -97,15 +97,36 @@ class MoE(nnx.Module):
         _checks.instance("router", router, Router, "jax_ep.Router(top_k=8)")
         _checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
         _checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
+        _checks.instance("rngs", rngs, nnx.Rngs, "nnx.Rngs(0)")
         self.hidden = _checks.integer("hidden", hidden, 1)
         self.num_experts = _checks.integer("num_experts", num_experts, 1, 2**24)
         router._check_experts(num_experts)
         width = hidden if latent is None else _checks.integer("latent", latent, 1)
         intermediate = _checks.integer("intermediate", intermediate, 1)
         _checks.integer("shared_intermediate", shared_intermediate, 1 if shared_gate else 0)
-        _check_function("activation", activation)
+        settings.function("activation", activation)
+        settings.function("kernel_init", kernel_init, "nnx.initializers.lecun_normal()")
+        for name, flag in ("use_bias", use_bias), ("selection_bias", selection_bias):
+            _checks.flag(name, flag)
+        _checks.flag("shared_gate", shared_gate)
+        if dtype is not None:
+            settings.dtype("dtype", dtype, _checks.ROW_DTYPES)
+        settings.dtype("param_dtype", param_dtype, (*_checks.ROW_DTYPES, jnp.dtype("float64")))
+        settings.axis(
+            "tensor_axis",
+            tensor_axis,
+            group,
+            {"intermediate": intermediate, "shared_intermediate": shared_intermediate},
+        )
+        stored = {"hidden": hidden if latent is None or shared_intermediate else 0}
+        settings.axis("fsdp_axis", fsdp_axis, group, stored | {"latent": latent or 0})
+        if tensor_axis is not None and tensor_axis == fsdp_axis:
+            raise ValueError(
+                f"expected tensor_axis and fsdp_axis to differ, found {tensor_axis!r} for both. "
+                "Give each a mesh axis of its own."
+            )
         if callable(gated):
-            _check_function("gated", gated)
+            settings.function("gated", gated)
         else:
             _checks.flag("gated", gated)
         if options.fp8 is not None and not options.fp8.dequantize:
@@ -228,25 +249,6 @@ class MoE(nnx.Module):
             if gate is not None:
                 y *= jax.nn.sigmoid(_exact_dot(x, gate)).astype(y.dtype)
             return jnp.where(real, y, 0)
-
-
-def _check_function(name: str, function: Any) -> None:
-    held = [function]
-    if isinstance(function, functools.partial):
-        held = [function.func, *function.args, *function.keywords.values()]
-    for part in held:
-        owner = getattr(part, "__self__", part)
-        if isinstance(owner, nnx.Module | nnx.Variable):
-            raise TypeError(
-                f"expected {name} to be a plain function, found one with the state of a "
-                f"{type(owner).__name__}, which would never be trained. Give experts with further "
-                "parameters to jax_ep.moe."
-            )
-    if not callable(function):
-        raise TypeError(
-            f"expected {name} to be a function, found {type(function).__name__}. "
-            "Pass one such as jax.nn.silu."
-        )
 
 
 def _specs(maker: Maker, tree: Any) -> Any:
