@@ -6,6 +6,7 @@ python -m jax_ep.launch -n 4 examples/train_moe.py
 
 import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -173,6 +174,14 @@ def main(argv: list[str]) -> None:
         run(ranks, text, held_out)
 
 
+def main_with_short_errors(argv: list[str]) -> None:
+    try:
+        main(argv)
+    except app.UsageError as error:  # absl would print every flag's help first.
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.exitcode)
+
+
 if __name__ == "__main__":
     logging.set_verbosity(logging.WARNING)
-    app.run(main)
+    app.run(main_with_short_errors)

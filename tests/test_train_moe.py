@@ -206,3 +206,4 @@ def test_an_error_is_one_message(tmp_path):
         _, err = process.communicate(timeout=300)
     assert process.returncode == 1
     assert "--backend cuda: " in err and "Traceback" not in err
+    assert "--checkpoint_every" not in err
