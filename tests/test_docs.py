@@ -95,6 +95,12 @@ def _layer(run):
     assert all(0 < np.abs(g).max() < np.inf for g in jax.device_get(jax.tree.leaves(page["grads"])))
     assert_close(page["clamped"](jnp.float32(9), jnp.float32(-9)), 7 / (1 + np.exp(-11.914)) * -6)
 
+    assert page["losses"][2] < page["losses"][1] < page["losses"][0]
+    trained = jax.tree.leaves(nnx.state(page["model"]))
+    for array, target in zip(trained, jax.tree.leaves(page["target"]), strict=True):
+        assert array.sharding.is_equivalent_to(target.sharding, array.ndim)
+    assert page["model"].experts.w_in[...].addressable_shards[0].data.shape == (4, 64, 2, 128)
+
     kernel = np.random.default_rng(1).normal(size=(H, E)).astype(np.float32)
     y, _ = jax.jit(page["block"])(X, kernel, W)
     ids = np.argsort(-X @ kernel)[:, :2]
