@@ -2,12 +2,11 @@
 
 import doctest
 import itertools
-import os
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
@@ -150,7 +149,8 @@ class NanTest(parameterized.TestCase):
     def test_unspecified_tail_is_poisoned_in_test_mode(self):
         rows, w, ct = operands()
         rows[REAL:] = ct[REAL:] = np.nan
-        with mock.patch.dict(os.environ, JAX_EP_NAN_TAIL="1"):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("JAX_EP_NAN_TAIL", "1")
             found = value_and_vjp(rows, w, SIZES, ct, zero_tail=False)
         expected = oracle(rows, w, SIZES, ct)
         expected[0][REAL:] = np.nan

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import io
-import os
 import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from absl.testing import parameterized
 from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
@@ -31,7 +31,10 @@ def value_and_vjp(rows, w, sizes, ct, in_axes=0, **options):
 
 class Case(parameterized.TestCase):
     def start_from(self, path):
-        self.enter_context(mock.patch.dict(os.environ, JAX_EP_MATMUL=path, JAX_EP_NAN_TAIL="0"))
+        # Not patch.dict, which would also undo the variable that importing Mosaic GPU sets.
+        patch = self.enter_context(pytest.MonkeyPatch.context())
+        patch.setenv("JAX_EP_MATMUL", path)
+        patch.setenv("JAX_EP_NAN_TAIL", "0")
 
     def assert_took(self, logs, *names):
         self.assertEqual({re.search(r"takes the (\w+)", line)[1] for line in logs.output}, {*names})
