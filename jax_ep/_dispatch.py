@@ -14,7 +14,7 @@ from jax_ep._plan import Plan, open_plan
 from jax_ep._spec import PLAN_NAME, Routes, Spec, resolve_capacity
 
 # Up to this many slots and tokens per rank, "auto" takes the latency mode.
-_LATENCY_SLOTS, _LATENCY_TOKENS = 4096, 1024
+_LATENCY_SLOTS, _LATENCY_TOKENS = 4096, 2048
 
 
 def dispatch(

@@ -75,8 +75,8 @@ class LatencyTest(parameterized.TestCase):
         ("throughput", 1, False),
         ("auto", 256, True),
         ("auto", 4096, False),
-        ("auto", 1024, True, 1),
-        ("auto", 1025, False, 1),
+        ("auto", 2048, True, 1),
+        ("auto", 2049, False, 1),
     )
     def test_which_modes_plan_inside_the_dispatch(self, mode, tokens, inside, slots=8):
         fn = functools.partial(dispatch, self.group, tokens=tokens, mode=mode, num_experts=256)
