@@ -184,7 +184,8 @@ void backward(const Comm& comm, const Shape& shape, const Routes& routes, const 
            int64_t{4} * comm.layout.nodes * shape.slots * pieces_of(tile, row_bytes, call.dtype);
   };
   // No strips: one channel adds up all of a dot product.
-  const Schedule schedule = Schedule::of(comm.layout, shape, {token_bytes, token_step_bytes(comm)});
+  const Schedule schedule =
+      Schedule::of(comm.layout, shape, {token_bytes, token_step_bytes(comm, shape)});
   const Tiling tiling = Tiling::of(row_bytes, schedule.tiles());
   Regions regions(schedule, shape);
   const int tokens = regions.take(int64_t{schedule.chunk_tokens} * tiling.tile);

@@ -44,7 +44,7 @@ struct Cargo {
     };
     const Schedule schedule = Schedule::of(
         comm.layout, shape,
-        {cut, token_step_bytes(comm),
+        {cut, token_step_bytes(comm, shape),
          strips ? call.arrays[0].width * bytes_of(call.arrays[0].dtype) : 0, reserved});
     cut(schedule.tiles());
     Regions regions(schedule, shape);

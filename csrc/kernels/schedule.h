@@ -15,10 +15,11 @@ constexpr int kMaxInlineExperts = 1024;
 constexpr int kRegionAlignment = 128;
 
 // The bytes of tokens in a step. Each is read by several ranks, so the stages of a device should
-// together stay in its L2; but a step must also pay for its signals.
-inline int64_t token_step_bytes(const Comm& comm) {
-  constexpr int64_t kCached = 24 << 20, kLeast = 32 << 10;
-  return most(kLeast, kCached / (comm.local_ranks * comm.layout.channels * kStages));
+// together stay in its L2; but a step must also move enough to pay for its signals.
+inline int64_t token_step_bytes(const Comm& comm, const Shape& shape) {
+  constexpr int64_t kCached = 24 << 20, kLeast = 32 << 10, kLeastMoved = 96 << 10;
+  const int64_t cached = kCached / (comm.local_ranks * comm.layout.channels * kStages);
+  return most(cached, most(kLeast, kLeastMoved / (shape.slots + 1)));
 }
 
 struct Range {
