@@ -102,10 +102,23 @@ def expert_ids(value: Any) -> jax.Array:
             f"expected expert_ids of shape [T, K] with K >= 1, found {tuple(ids.shape)}. "
             "Pass at least one slot per token; the id -1 masks it."
         )
+    return int32_ids(ids)
+
+
+def int32_ids(ids: Any) -> jax.Array:
     if ids.dtype.itemsize == 8:
         # Narrowing would wrap 2**32 + 3 round to expert 3.
         ids = ids.clip(0 if ids.dtype.kind == "u" else -1, INT32_MAX)
     return jnp.asarray(ids).astype(jnp.int32)
+
+
+def float32_weights(weights: jax.Array) -> jax.Array:
+    if not jnp.issubdtype(weights.dtype, jnp.floating):
+        raise TypeError(
+            f"expected weights of a float dtype, found {weights.dtype}. "
+            "Pass the router's scores, not its expert ids."
+        )
+    return weights.astype(jnp.float32)
 
 
 def positive(name: str, value: Any) -> None:

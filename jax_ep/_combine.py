@@ -1,7 +1,6 @@
 """Bringing experts' rows back to their tokens."""
 
 import jax
-import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
@@ -39,12 +38,6 @@ def combine(
         )
     scales = None
     if weights is not None:
-        scales = _checks.per_slot("weights", weights, routes.rows.shape)
-        if not jnp.issubdtype(scales.dtype, jnp.floating):
-            raise TypeError(
-                f"expected weights of a float dtype, found {scales.dtype}. "
-                "Pass the router's scores, not its expert ids."
-            )
-        scales = scales.astype(jnp.float32)
+        scales = _checks.float32_weights(_checks.per_slot("weights", weights, routes.rows.shape))
     out = _primitives.combine(array, scales, routes, spec, _checks.flag("precise", precise))
     return checkpoint_name(out, OUTPUT_NAME)

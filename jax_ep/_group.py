@@ -41,8 +41,8 @@ class Group:
       timeout: the seconds that a rank waits for another on the cuda backend.
       sms: the most SMs that a rank's kernels take. By default 32, and with `overlap` no more than
         leaves three quarters of the GPU free.
-      overlap: runs the cuda backend's exchanges on a stream of their own, beside whatever else in
-        the program does not depend on them.
+      overlap: runs the cuda backend's exchanges on a stream of their own, so that
+        `jax_ep.overlap` and the layer can run a computation beside them.
     """
 
     def __init__(
@@ -187,6 +187,13 @@ class Group:
         self._topology.check_bound(op)
         if self._heaps is not None:
             self._heaps.raise_fault()
+
+    def _check_overlap(self) -> None:
+        if self._heaps is not None and not self._overlap:
+            raise ValueError(
+                f"expected a group with a stream of its own for overlap, found {self}. Make the "
+                "group with overlap=True."
+            )
 
     def _check_slots(self, slots: int) -> None:
         if self._heaps is not None and slots > self._heaps.max_slots:

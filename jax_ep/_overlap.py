@@ -78,12 +78,7 @@ def _last_exchange(eqns: Sequence[Any]) -> int:
             "overlap expected its first function to call dispatch, redispatch or combine, found no "
             "such call outside a jit or a loop. Call overlap(exchange, compute) in that order."
         )
-    group = eqns[found[-1]].params["spec"].group
-    if group.backend == "cuda" and not group._overlap:
-        raise ValueError(
-            f"overlap expected a group with a stream of its own, found {group}. Make the group "
-            "with overlap=True."
-        )
+    eqns[found[-1]].params["spec"].group._check_overlap()
     return found[-1]
 
 

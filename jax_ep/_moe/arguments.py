@@ -41,15 +41,7 @@ def tokens(x: Any, expert_ids: Any, weights: Any) -> list[jax.Array]:
         )
     # A stand-in, since flattening an array that is split may move it.
     _checks.expert_ids(np.empty((0, ids.shape[-1]), ids.dtype))
-    if not jnp.issubdtype(weights.dtype, jnp.floating):
-        raise TypeError(
-            f"expected weights of a float dtype, found {weights.dtype}. "
-            "Pass the router's scores, not its expert ids."
-        )
-    if ids.dtype.itemsize == 8:
-        # Narrowing would wrap 2**32 + 3 round to expert 3.
-        ids = ids.clip(0 if ids.dtype.kind == "u" else -1, _checks.INT32_MAX)
-    return [x, jnp.asarray(ids).astype(jnp.int32), weights.astype(jnp.float32)]
+    return [x, _checks.int32_ids(ids), _checks.float32_weights(weights)]
 
 
 def parameters(

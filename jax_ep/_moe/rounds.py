@@ -16,7 +16,7 @@ from jax_ep._group import Group
 from jax_ep._moe.options import MoEOptions
 from jax_ep._overlap import overlap
 from jax_ep._plan import Plan
-from jax_ep._spec import experts_per_rank, worst_case_rows
+from jax_ep._spec import experts_per_rank, resolve_capacity, worst_case_rows
 
 Experts = Callable[[Any, Any, jax.Array], jax.Array]
 
@@ -43,18 +43,21 @@ class Round:
     def micro_batches(self, tokens: int) -> list[int]:
         """The tokens in each part of the first round."""
         asked = self.options.overlap
-        if asked and self.group.backend == "cuda" and not self.group._overlap:
-            raise ValueError(
-                "expected a group with a stream of its own for overlap=True, found "
-                f"{self.group}. Make the group with overlap=True."
-            )
+        if asked:
+            self.group._check_overlap()
         wanted = self.group._overlap if asked is None else asked
         return [tokens // 2, tokens - tokens // 2] if wanted and tokens > 1 else [tokens]
 
     def worst_case(self, tokens: int, slots: int) -> int:
-        local = experts_per_rank(self.num_experts, self.group.size)
-        slots = min(slots, local) if self.unique_ids else slots
-        return worst_case_rows(self.group.size * tokens, slots, local, self.alignment)
+        return resolve_capacity(
+            None,
+            num_ranks=self.group.size,
+            tokens=tokens,
+            slots=slots,
+            num_experts=self.num_experts,
+            alignment=self.alignment,
+            unique_ids=self.unique_ids,
+        )
 
     def capacity(self, tokens: int, slots: int) -> int:
         worst, factor = self.worst_case(tokens, slots), self.options.capacity_factor

@@ -13,6 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_ep
+from jax_ep._runtime.members import platform_of
 from jax_ep.bench._routing import InputError
 
 AXIS = "ep"
@@ -84,7 +85,7 @@ def smallest(value: int) -> int:
 def _hardware(device: Any) -> bytes:
     if device.platform == "cpu":
         return socket.gethostname().encode()
-    if "cuda" not in device.client.platform_version.lower():
+    if platform_of(device) != "cuda":
         return str(device.id).encode()
     # Ordinals will not do: a scheduler may show each process a different GPU as number 0.
     cuda = ctypes.CDLL("libcuda.so.1")
