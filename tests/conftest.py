@@ -11,9 +11,9 @@ import jax
 import pytest
 
 from jax_ep import launch
-from tests import once, quick_compiles
+from tests.support import once, quick_compiles
 
-pytest.register_assert_rewrite("tests.contract")
+pytest.register_assert_rewrite("tests.support.contract")
 
 DISTRIBUTED = bool(os.environ.get("JAX_COORDINATOR_ADDRESS"))
 
@@ -64,7 +64,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(scope="session", autouse=True)
 def _close_groups():
     yield
-    from tests import rigs  # Not at the top: the settings above come before any use of JAX.
+    from tests.support import rigs  # Not at the top: the settings above come before any use of JAX.
 
     for rig in rigs.REGISTRY:
         rig.close()

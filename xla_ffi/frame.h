@@ -60,7 +60,7 @@ class Buffer {
   ffi::AnyBuffer buffer_;
 };
 
-// Operands and results are taken in order. jax_ep/_primitives/exchanges.py lists them.
+// Operands and results are taken in order. jax_ep/_exchange/primitives/exchanges.py lists them.
 class Frame {
  public:
   Frame(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::Dictionary attributes)

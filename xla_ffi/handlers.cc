@@ -1,4 +1,4 @@
-// The custom call targets. jax_ep/_backends/cuda.py is the other side.
+// The custom call targets. jax_ep/_exchange/backends/cuda.py is the other side.
 #include "xla_ffi/handlers.h"
 
 #include <mutex>

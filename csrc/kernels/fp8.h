@@ -1,4 +1,4 @@
-// The FP8 casts. jax_ep/_fp8.py has the same arithmetic, and its error bound.
+// The FP8 casts. jax_ep/_common/quantization.py has the same arithmetic, and its error bound.
 #pragma once
 
 #include "csrc/kernels/formats.h"

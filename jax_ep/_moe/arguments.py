@@ -7,18 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from jax_ep import _checks
-from jax_ep._group import Group
-from jax_ep._moe import axes as _axes
+from jax_ep._common import axes, checks
+from jax_ep._exchange.spec import experts_per_rank
 from jax_ep._moe.rounds import Experts
 from jax_ep._moe.sharding import is_inside
 from jax_ep._placement import Placement
-from jax_ep._spec import experts_per_rank
+from jax_ep._runtime.group import Group
 
 
 def activations(x: Any) -> jax.Array:
     array = jnp.asarray(x)
-    if array.dtype not in _checks.ROW_DTYPES:
+    if array.dtype not in checks.ROW_DTYPES:
         raise TypeError(
             f"expected x in bfloat16, float16 or float32, found {array.dtype}. Cast it with astype."
         )
@@ -40,8 +39,8 @@ def tokens(x: Any, expert_ids: Any, weights: Any) -> list[jax.Array]:
             f"{ids.shape} and {weights.shape}. Pass K of each for every token."
         )
     # A stand-in, since flattening an array that is split may move it.
-    _checks.expert_ids(np.empty((0, ids.shape[-1]), ids.dtype))
-    return [x, _checks.int32_ids(ids), _checks.float32_weights(weights)]
+    checks.expert_ids(np.empty((0, ids.shape[-1]), ids.dtype))
+    return [x, checks.int32_ids(ids), checks.float32_weights(weights)]
 
 
 def parameters(
@@ -59,10 +58,10 @@ def parameters(
 
     def checked(path: Any, array: Any, spec: Any) -> jax.Array:
         name, array = f"params{jax.tree_util.keystr(path)}", jnp.asarray(array)
-        _checks.instance(f"the spec of {name}", spec, P, f"jax.P({group._axis!r})")
-        if not set(_axes.named_in(spec)) & set(group._axes):
+        checks.instance(f"the spec of {name}", spec, P, f"jax.P({group._axis!r})")
+        if not set(axes.named_in(spec)) & set(group._axes):
             return array
-        if _axes.entries(spec)[0] != group._axes:
+        if axes.entries(spec)[0] != group._axes:
             raise ValueError(
                 f"expected the first axis of {name} to be split over {group._axis!r} alone, found "
                 f"{spec}. Put the experts first."
@@ -98,7 +97,7 @@ def checked_experts(experts: Experts) -> Experts:
                 f"expected experts to return shape [{count}, H] with H >= 1, found {result.shape}. "
                 "Return a row for each row given, the tail included."
             )
-        if result.dtype not in _checks.ROW_DTYPES:
+        if result.dtype not in checks.ROW_DTYPES:
             raise TypeError(
                 f"expected experts to return bfloat16, float16 or float32, found {result.dtype}. "
                 "Cast its result with astype."
@@ -111,14 +110,14 @@ def checked_experts(experts: Experts) -> Experts:
 def replicated(params: Any, specs: Any, placement: Placement, group: Group) -> Any:
     """One rank's parameters, with the replicas that a placement gives it."""
     leaves, tree = jax.tree.flatten(params)
-    split = [group._axes[0] in _axes.named_in(spec) for spec in jax.tree.leaves(specs)]
+    split = [group._axes[0] in axes.named_in(spec) for spec in jax.tree.leaves(specs)]
     pairs = list(zip(leaves, split, strict=True))
     grown = iter(placement.replicate([leaf for leaf, s in pairs if s], group=group))
     return jax.tree.unflatten(tree, [next(grown) if s else leaf for leaf, s in pairs])
 
 
 def _check_placement(placement: Any, group: Group, num_experts: int) -> None:
-    _checks.instance("placement", placement, Placement, "jax_ep.Placement.plan(loads, ranks)")
+    checks.instance("placement", placement, Placement, "jax_ep.Placement.plan(loads, ranks)")
     found = placement.num_experts, placement.num_ranks
     if found != (num_experts, group.size):
         raise ValueError(

@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 
-from jax_ep import _compat
+from jax_ep._common import compat
+from jax_ep._common.axes import Axes, ordered, total, varying
 from jax_ep._moe import first_order
-from jax_ep._moe.axes import Axes, ordered, total, varying
 
 # (ids, *arguments) -> (y, the ids that are left). Masked ids are -1.
 Step = Callable[..., tuple[jax.Array, jax.Array]]
@@ -33,7 +33,7 @@ class _Steps:
     sizes: tuple[int, ...]
 
     def bound(self) -> Any:
-        return _compat.binding_axes(dict(zip(self.axes, self.sizes, strict=True)))
+        return compat.binding_axes(dict(zip(self.axes, self.sizes, strict=True)))
 
 
 @jax.tree_util.register_static
@@ -50,7 +50,7 @@ def run(first: Step, later: Step, ids: jax.Array, *arguments: Any) -> tuple[jax.
         """The step, with its tracers moved to `arrays`, and the axes that it communicates over."""
         traced = jax.make_jaxpr(lambda i, a: step(i, *jax.tree.unflatten(tree, a)))(ids, leaves)
         jaxpr, constants = traced.jaxpr, list(traced.consts)
-        axes = {e.name for e in jaxpr.effects if isinstance(e, _compat.NamedAxisEffect)}
+        axes = {e.name for e in jaxpr.effects if isinstance(e, compat.NamedAxisEffect)}
         places = {}
         for i, constant in enumerate(constants):
             if isinstance(constant, jax.core.Tracer):

@@ -12,17 +12,17 @@ from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jax_ep import _checks
-from jax_ep._group import Group
+from jax_ep._common import axes as _axes
+from jax_ep._common import checks
+from jax_ep._common.axes import Axes
+from jax_ep._exchange.spec import OUTPUT_NAME
 from jax_ep._moe import arguments, dropless
-from jax_ep._moe import axes as _axes
-from jax_ep._moe.axes import Axes
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Experts, Round
 from jax_ep._moe.router import count_slots
 from jax_ep._moe.sharding import Sharded
 from jax_ep._placement import Placement
-from jax_ep._spec import OUTPUT_NAME
+from jax_ep._runtime.group import Group
 
 
 @jax.tree_util.register_dataclass
@@ -90,10 +90,10 @@ def moe(
     Returns:
       [..., H] in the dtype and width of the experts' rows, and `MoEStats`.
     """
-    _checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
-    _checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
-    num_experts = _checks.integer("num_experts", num_experts, 1, 2**24)
-    alignment = _checks.integer("alignment", alignment, 1)
+    checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
+    checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
+    num_experts = checks.integer("num_experts", num_experts, 1, 2**24)
+    alignment = checks.integer("alignment", alignment, 1)
     if not callable(experts):
         raise TypeError(
             f"expected experts to be a function, found {type(experts).__name__}. "

@@ -5,8 +5,8 @@ import math
 
 from jax.sharding import PartitionSpec
 
-from jax_ep import _checks
-from jax_ep._fp8 import FP8
+from jax_ep._common import checks
+from jax_ep._common.quantization import FP8
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -41,16 +41,16 @@ class MoEOptions:
 
     def __post_init__(self) -> None:
         if self.capacity_factor is not None and self.capacity_factor != math.inf:
-            _checks.positive("capacity_factor", self.capacity_factor)
+            checks.positive("capacity_factor", self.capacity_factor)
         for name in ("dropless", "weights_first", "precise"):
-            _checks.flag(name, getattr(self, name))
+            checks.flag(name, getattr(self, name))
         if self.overlap is not None:
-            _checks.flag("overlap", self.overlap)
-        _checks.choice("mode", self.mode, ("auto", "throughput", "latency"))
+            checks.flag("overlap", self.overlap)
+        checks.choice("mode", self.mode, ("auto", "throughput", "latency"))
         if self.token_spec is not None:
-            _checks.instance("token_spec", self.token_spec, PartitionSpec, 'jax.P(("dp", "ep"))')
+            checks.instance("token_spec", self.token_spec, PartitionSpec, 'jax.P(("dp", "ep"))')
         if self.fp8 is not None:
-            _checks.instance("fp8", self.fp8, FP8, "jax_ep.FP8()")
+            checks.instance("fp8", self.fp8, FP8, "jax_ep.FP8()")
             if self.weights_first and not self.fp8.dequantize:
                 raise ValueError(
                     "expected rows that weights_first can scale, found FP8(dequantize=False). "

@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import Partial
 
-from jax_ep._cargo import PerSlot
-from jax_ep._combine import combine
-from jax_ep._dispatch import dispatch, make_plan, redispatch
-from jax_ep._group import Group
+from jax_ep._exchange.combine import combine
+from jax_ep._exchange.dispatch import dispatch, make_plan, redispatch
+from jax_ep._exchange.overlap import overlap
+from jax_ep._exchange.payload import PerSlot
+from jax_ep._exchange.plan import Plan
+from jax_ep._exchange.spec import experts_per_rank, resolve_capacity, worst_case_rows
 from jax_ep._moe.options import MoEOptions
-from jax_ep._overlap import overlap
-from jax_ep._plan import Plan
-from jax_ep._spec import experts_per_rank, resolve_capacity, worst_case_rows
+from jax_ep._runtime.group import Group
 
 Experts = Callable[[Any, Any, jax.Array], jax.Array]
 
@@ -88,8 +88,8 @@ class Round:
         if len(capacities) == 2:
             y, kept = self._overlapped(capacities, ids, x, weights, params, beside)
         else:
-            cargo, fp8 = self._cargo(x, weights), self.options.fp8
-            rows, plan = dispatch(cargo, ids, fp8=fp8, **self._planning(capacities[0]))
+            payload, fp8 = self._payload(x, weights), self.options.fp8
+            rows, plan = dispatch(payload, ids, fp8=fp8, **self._planning(capacities[0]))
             y, kept = self._receive(self._compute(rows, plan, params), plan, weights), plan.kept
             y = y if beside is None else y + beside()
         return y, jnp.where(kept, -1, ids)
@@ -108,9 +108,9 @@ class Round:
         (x_a, x_b), (weights_a, weights_b) = (jax.lax.split(array, sizes) for array in (x, weights))
         halves = zip(jax.lax.split(ids, sizes), capacities, strict=True)
         plan_a, plan_b = (make_plan(half, **self._planning(rows)) for half, rows in halves)
-        rows_a = redispatch(self._cargo(x_a, weights_a), plan_a, fp8=self.options.fp8)
+        rows_a = redispatch(self._payload(x_a, weights_a), plan_a, fp8=self.options.fp8)
         rows_b, out_a = overlap(
-            lambda: redispatch(self._cargo(x_b, weights_b), plan_b, fp8=self.options.fp8),
+            lambda: redispatch(self._payload(x_b, weights_b), plan_b, fp8=self.options.fp8),
             lambda: self._compute(rows_a, plan_a, params),
         )
         y_a, out_b = overlap(
@@ -133,7 +133,7 @@ class Round:
             "zero_tail": self.zero_tail,
         }
 
-    def _cargo(self, x: jax.Array, weights: jax.Array) -> Any:
+    def _payload(self, x: jax.Array, weights: jax.Array) -> Any:
         return (x, PerSlot(weights)) if self.options.weights_first else x
 
     def _compute(self, rows: Any, plan: Plan, params: Any) -> jax.Array:

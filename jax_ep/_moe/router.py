@@ -7,8 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ep import _checks
-from jax_ep._moe import axes as _axes
+from jax_ep._common import axes, checks
 
 
 @jax.tree_util.register_dataclass
@@ -53,11 +52,11 @@ class Router:
     top_groups: int = 1
 
     def __post_init__(self) -> None:
-        _checks.integer("top_k", self.top_k, 1)
-        _checks.choice("score", self.score, ("softmax", "sigmoid"))
-        _checks.flag("normalize", self.normalize)
-        _checks.positive("scale", self.scale)
-        _checks.integer("top_groups", self.top_groups, 1, _checks.integer("groups", self.groups, 1))
+        checks.integer("top_k", self.top_k, 1)
+        checks.choice("score", self.score, ("softmax", "sigmoid"))
+        checks.flag("normalize", self.normalize)
+        checks.positive("scale", self.scale)
+        checks.integer("top_groups", self.top_groups, 1, checks.integer("groups", self.groups, 1))
 
     def __call__(
         self,
@@ -97,7 +96,7 @@ class Router:
             total(jax.nn.softmax(log_scores)),
             total(jax.nn.logsumexp(logits, -1, keepdims=True) ** 2)[0],
         )
-        tokens, load, shares, squares = _axes.total(sums, axis_name)
+        tokens, load, shares, squares = axes.total(sums, axis_name)
         tokens = jnp.maximum(tokens, 1)
         balance = experts * (load / (tokens * self.top_k) * (shares / tokens)).sum()
         return Routing(ids, jnp.where(real, self.scale * weights, 0), balance, squares / tokens)

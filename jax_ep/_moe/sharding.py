@@ -13,10 +13,9 @@ import jax.numpy as jnp
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from jax_ep import _compat
-from jax_ep._group import Group
-from jax_ep._moe import axes as _axes
-from jax_ep._moe.axes import Axes
+from jax_ep._common import axes, compat
+from jax_ep._common.axes import Axes
+from jax_ep._runtime.group import Group
 
 # (tokens as [T, ...] arrays, parameters, axes) -> ([T, H], statistics reduced over those axes)
 PerRank = Callable[[Sequence[jax.Array], Any, Axes], tuple[jax.Array, Any]]
@@ -24,7 +23,7 @@ PerRank = Callable[[Sequence[jax.Array], Any, Axes], tuple[jax.Array, Any]]
 
 def is_inside(group: Group) -> bool:
     """Whether the caller has mapped over the group's ranks already."""
-    bound = [axis for axis in group._axes if _axes.is_bound(axis)]
+    bound = [axis for axis in group._axes if axes.is_bound(axis)]
     if bound:
         group._check_call("moe")
     return bool(bound)
@@ -65,12 +64,12 @@ class Sharded:
         if not free:
             return self._on_rank(tokens, params, replicated, ())
         if mesh.manual_axes:
-            _compat.mend_nested_shard_map()
+            compat.mend_nested_shard_map()
         spec = self._split_tokens(x, mesh, free)
-        split = _axes.named_in(spec)
+        split = axes.named_in(spec)
         if not inside:
             replicated = tuple(axis for axis in self.group._axes if axis not in split)
-        specs = [spec] * len(tokens), jax.tree.map(lambda s: _axes.restricted(s, free), self.specs)
+        specs = [spec] * len(tokens), jax.tree.map(lambda s: axes.restricted(s, free), self.specs)
         mapped = jax.shard_map(
             lambda tokens, params: self._on_rank(tokens, params, replicated, split),
             mesh=mesh,
@@ -81,7 +80,7 @@ class Sharded:
         )
 
         def reshard(array: jax.Array, spec: P) -> jax.Array:
-            wanted = NamedSharding(mesh, _axes.restricted(spec, mesh.explicit_axes))
+            wanted = NamedSharding(mesh, axes.restricted(spec, mesh.explicit_axes))
             return jax.sharding.reshard(array, wanted) if mesh.explicit_axes else array
 
         # Jitted, because an eager shard_map compiles every operation by itself.
@@ -90,19 +89,19 @@ class Sharded:
 
     @property
     def _tensor_axes(self) -> Axes:
-        named = {axis for spec in jax.tree.leaves(self.specs) for axis in _axes.named_in(spec)}
-        return _axes.ordered(named - set(self.group._axes))
+        named = {axis for spec in jax.tree.leaves(self.specs) for axis in axes.named_in(spec)}
+        return axes.ordered(named - set(self.group._axes))
 
     def _check_axes(self, x: jax.Array) -> None:
         spec, mesh = self.token_spec or P(), self.group._mesh
         known = self.group._axes if mesh is None else mesh.axis_names
-        for axis in (*self._tensor_axes, *_axes.named_in(spec)):
-            if axis not in known and not _axes.is_bound(axis):
+        for axis in (*self._tensor_axes, *axes.named_in(spec)):
+            if axis not in known and not axes.is_bound(axis):
                 raise ValueError(
                     f"expected the layer's specs to name axes of the group's mesh, {known}, found "
                     f"{axis!r}. Make the group on the whole mesh."
                 )
-        if len(spec) >= x.ndim or set(_axes.named_in(spec)) & set(self._tensor_axes):
+        if len(spec) >= x.ndim or set(axes.named_in(spec)) & set(self._tensor_axes):
             raise ValueError(
                 f"expected token_spec to split only the leading axes of x, {x.shape[:-1]}, and not "
                 f"over a tensor axis, {self._tensor_axes}; found {spec}. Leave those out."
@@ -112,7 +111,7 @@ class Sharded:
         # An all_gather's result varies too, by its type, so a token_spec is taken at its word.
         if self.token_spec is not None:
             return
-        varying = frozenset().union(*map(_axes.varying, tokens))
+        varying = frozenset().union(*map(axes.varying, tokens))
         if wrong := tuple(axis for axis in self._tensor_axes if axis in varying):
             raise ValueError(
                 f"expected all ranks along the tensor axes {wrong} to hold the same tokens, since "
@@ -124,19 +123,19 @@ class Sharded:
 
     def _checks_variance(self, mesh: Any) -> bool:
         if mesh.manual_axes:
-            return all(map(_axes.is_checked, mesh.manual_axes))
+            return all(map(axes.is_checked, mesh.manual_axes))
         if self.token_spec is None:
             return True
         # An axis that is left out may be a vmap's spmd_axis_name, under which the check fails.
-        named = {*self.group._axes, *self._tensor_axes, *_axes.named_in(self.token_spec)}
+        named = {*self.group._axes, *self._tensor_axes, *axes.named_in(self.token_spec)}
         return named >= set(mesh.axis_names)
 
     def _replicated_axes(self, tokens: Sequence[jax.Array]) -> Axes:
         """Inside the caller's map: the group's axes along which all ranks hold the same tokens."""
-        varying = frozenset().union(*map(_axes.varying, tokens))
+        varying = frozenset().union(*map(axes.varying, tokens))
         if self.token_spec is None:
-            return tuple(a for a in self.group._axes if a not in varying and _axes.is_checked(a))
-        same = tuple(a for a in self.group._axes if a not in _axes.named_in(self.token_spec))
+            return tuple(a for a in self.group._axes if a not in varying and axes.is_checked(a))
+        same = tuple(a for a in self.group._axes if a not in axes.named_in(self.token_spec))
         if wrong := tuple(axis for axis in same if axis in varying):
             raise ValueError(
                 f"expected all ranks along {wrong} to hold the same tokens, as token_spec="
@@ -147,10 +146,10 @@ class Sharded:
 
     def _split_tokens(self, x: jax.Array, mesh: Any, free: Axes) -> P:
         if self.token_spec is not None:
-            return _axes.restricted(self.token_spec, free)
+            return axes.restricted(self.token_spec, free)
         usable = [axis for axis in free if axis not in self._tensor_axes]
-        typed = _axes.restricted(jax.typeof(x).sharding.spec, usable)
-        entries = _axes.entries(typed, x.ndim)[:-1]
+        typed = axes.restricted(jax.typeof(x).sharding.spec, usable)
+        entries = axes.entries(typed, x.ndim)[:-1]
         for axis in usable:
             for i, entry in enumerate(entries if axis in mesh.auto_axes else ()):
                 if x.shape[i] % math.prod(mesh.shape[a] for a in (*entry, axis)) == 0:
@@ -167,10 +166,10 @@ class Sharded:
             tokens = [_shares(array, ranks)[rank] for array in tokens]
         else:
             tokens = [_shares(array, 1)[0] for array in tokens]
-        y, stats = self.function(tokens, params, _axes.ordered((*self.group._axes, *split)))
-        y = _axes.total(y, self._tensor_axes)
+        y, stats = self.function(tokens, params, axes.ordered((*self.group._axes, *split)))
+        y = axes.total(y, self._tensor_axes)
         if replicated:
-            to = "invarying" if _axes.is_checked(replicated[0]) else "varying"
+            to = "invarying" if axes.is_checked(replicated[0]) else "varying"
             y = jax.lax.all_gather(y, replicated, to=to)
         return _joined(y, shape), stats
 
@@ -178,10 +177,10 @@ class Sharded:
         ranks, axis = self.group.size, self.group._axis
 
         def stack(array: jax.Array, spec: P) -> jax.Array:
-            split = axis in _axes.named_in(spec)
+            split = axis in axes.named_in(spec)
             return array.reshape(ranks, len(array) // ranks, *array.shape[1:]) if split else array
 
-        in_axes = jax.tree.map(lambda spec: 0 if axis in _axes.named_in(spec) else None, self.specs)
+        in_axes = jax.tree.map(lambda spec: 0 if axis in axes.named_in(spec) else None, self.specs)
         y, stats = jax.vmap(
             lambda tokens, params: self._on_rank(tokens, params, (), ()),
             in_axes=(0, in_axes),

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from jax_ep import _checks
-from jax_ep._group import Group
+from jax_ep._common import checks
 from jax_ep._placement import pieces, planner, stored, tables
+from jax_ep._runtime.group import Group
 
 # 2**32 over the golden ratio. Its multiples fall evenly over any run of tokens.
 _GOLDEN = np.uint32(2654435769)
@@ -69,9 +69,9 @@ class Placement:
             the node of rank e // L unless the balance needs it elsewhere, and tokens prefer the
             replicas in their own node.
         """
-        ranks = _checks.integer("num_ranks", num_ranks, 1, tables.MAX_EXPERTS)
+        ranks = checks.integer("num_ranks", num_ranks, 1, tables.MAX_EXPERTS)
         measured = _checked_loads(loads)
-        spare = _checks.integer("spare", spare, 0, measured.shape[1])
+        spare = checks.integer("spare", spare, 0, measured.shape[1])
         numbers = np.zeros(ranks, np.int64) if nodes is None else _numbered(nodes, ranks)
         return cls._of(measured.shape[1], *planner.plan(measured, numbers, spare), numbers)
 
@@ -118,7 +118,7 @@ class Placement:
         The replica depends only on the expert, the rank and the token's index.
         """
         self._check_call("route", group)
-        ids = _checks.expert_ids(expert_ids)
+        ids = checks.expert_ids(expert_ids)
         rank = jax.lax.axis_index(group._axis)
         tokens = (rank * len(ids) + jnp.arange(len(ids))).astype(jnp.uint32)
         parts = (tokens * _GOLDEN >> 32 - tables.BITS).astype(jnp.int32)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax_ep._runtime.meeting import Meeting
+from jax_ep._runtime.rendezvous import Rendezvous
 
 # How long a device may take to drain beyond the group's timeout: its queue holds other work too.
 _DRAIN_SECONDS = 600.0
@@ -37,7 +37,7 @@ class Heaps:
         self.max_slots = max_slots
         self.sms = sms  # of each rank
         self.endpoints: list[Any] = []
-        self.meeting: Meeting | None = None  # set once another process may map a heap
+        self.meeting: Rendezvous | None = None  # set once another process may map a heap
         self.on_release: Callable[[], None] = lambda: None
         self.abandoned = False  # its group has been garbage collected
         self._timeout = timeout

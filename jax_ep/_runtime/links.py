@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from jax_ep._runtime.members import Members, is_addressable
+from jax_ep._runtime.participants import Participants, is_addressable
 from jax_ep._runtime.topology import Topology
 
 
@@ -17,7 +17,7 @@ def xla_links(topology: Topology, reason: str) -> list[Link]:
     return [Link(rank, peer, "xla", reason) for _, rank, peer in _pairs(topology)]
 
 
-def cuda_links(members: Members, by_nvshmem: bool) -> list[Link]:
+def cuda_links(members: Participants, by_nvshmem: bool) -> list[Link]:
     node_of = {ranks: members.nodes(ranks) for ranks in members.topology.slices}
     links = []
     for ranks, rank, peer in _pairs(members.topology):

@@ -8,13 +8,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from jax_ep import _debug, _native
-from jax_ep._native import KernelsUnavailable
-from jax_ep._runtime import nvshmem, peer
+from jax_ep._common import debug
+from jax_ep._runtime import native as _native
 from jax_ep._runtime.heaps import Heaps, reclaim
 from jax_ep._runtime.links import Link, cuda_links, xla_links
-from jax_ep._runtime.members import DEFAULT_SMS, Members, is_addressable
+from jax_ep._runtime.native import KernelsUnavailable
+from jax_ep._runtime.participants import DEFAULT_SMS, Participants, is_addressable
 from jax_ep._runtime.topology import Topology
+from jax_ep._runtime.transports import ipc, nvshmem
 
 # How many groups of each kind there have been, which tells their keys apart.
 _made: collections.Counter[str] = collections.Counter()
@@ -39,7 +40,7 @@ def open_backend(topology: Topology, settings: Settings) -> Opened:
     why = 'the group was made with backend="xla"' if backend == "xla" else "there are no GPUs"
     try:
         worth_trying = backend == "cuda" or _has_gpus(topology)
-        if worth_trying and (opened := _Opening(topology, settings).run()):
+        if worth_trying and (opened := _Setup(topology, settings).run()):
             return opened
     except KernelsUnavailable as error:
         why = str(error)
@@ -55,7 +56,7 @@ def open_backend(topology: Topology, settings: Settings) -> Opened:
     return Opened(None, functools.partial(xla_links, topology, why))
 
 
-class _Opening:
+class _Setup:
     def __init__(self, topology: Topology, settings: Settings) -> None:
         self.topology = topology
         self.backend, self.heap_bytes, self.timeout, self.sms, self.overlap = settings
@@ -71,7 +72,7 @@ class _Opening:
             return Opened(
                 self._heaps(native, _made[self.kind], [self._config(native, DEFAULT_SMS, [])]), list
             )
-        members = Members(self.topology, own, self.timeout)
+        members = Participants(self.topology, own, self.timeout)
         members.agree(
             {
                 "backend": self.backend,
@@ -84,7 +85,7 @@ class _Opening:
         )
         return None if self.backend == "xla" else self._connect(members)
 
-    def _connect(self, members: Members) -> Opened:
+    def _connect(self, members: Participants) -> Opened:
         members.survey()
         nodes = {ranks: members.nodes(ranks) for ranks in self.topology.slices}
         by_nvshmem = any(map(any, nodes.values()))
@@ -103,7 +104,7 @@ class _Opening:
         _made[self.kind] = number + 1
         heaps.meeting = None if members.meeting.alone else members.meeting
         try:
-            (nvshmem if by_nvshmem else peer).connect(members, heaps, configs)
+            (nvshmem if by_nvshmem else ipc).connect(members, heaps, configs)
         except BaseException:
             heaps.close()
             raise
@@ -118,7 +119,7 @@ class _Opening:
             raise KernelsUnavailable(
                 f"the kernels take up to {native.MAX_RANKS} ranks, and the group has {self.ranks}"
             )
-        jitter = _debug.jitter_ns()
+        jitter = debug.jitter_ns()
         return native.GroupConfig(self.ranks, sms, self.heap_bytes, self.timeout, jitter, nodes)
 
     def _heaps(self, native: Any, number: int, configs: list[Any]) -> Heaps:

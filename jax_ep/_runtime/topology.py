@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.sharding import AbstractMesh, Mesh
 
-from jax_ep import _checks
+from jax_ep._common import checks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,7 +43,7 @@ class Topology:
 
     @classmethod
     def of_one_device(cls, num_ranks: Any, axis: Any) -> Topology:
-        size = _checks.integer("num_ranks", num_ranks, 1)
+        size = checks.integer("num_ranks", num_ranks, 1)
         if not isinstance(axis, str):
             raise TypeError(
                 f"expected axis to be a string, found {axis!r}. Pass the axis_name of the vmap."

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax.tree_util import Partial
 
 import jax_ep
-from jax_ep._moe.feed_forward import FeedForward
+from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._moe.layer import run_rounds
 from jax_ep._moe.rounds import Round
 from jax_ep.bench._case import Case

@@ -13,7 +13,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 import jax_ep
-from jax_ep._runtime.members import platform_of
+from jax_ep._runtime.participants import platform_of
 from jax_ep.bench._routing import InputError
 
 AXIS = "ep"

@@ -17,7 +17,7 @@ import numpy as np
 from jax import lax
 
 import jax_ep
-from jax_ep._grouped.paths import compute_capability
+from jax_ep._experts.select import compute_capability
 from jax_ep.bench._timing import sample
 
 _PASSES = ("forward", "rows' gradient", "weights' gradient")

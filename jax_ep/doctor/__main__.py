@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 import jax
 
 from jax_ep import launch
-from jax_ep._runtime.meeting import Meeting
+from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep.doctor import _exchange, _own_job, _report, _transports, _versions
 from jax_ep.doctor._hardware import Hardware, cuda_is_excluded
 from jax_ep.doctor._report import Finding
@@ -58,7 +58,7 @@ class _Doctor:
         if not self._run("devices", hardware.devices, _DEVICES_FIX):
             return
         self.process = jax.process_index()
-        meeting = Meeting(range(jax.process_count()))
+        meeting = Rendezvous(range(jax.process_count()))
         self._run("kernels", hardware.kernels)
         if not self._run("job", lambda: hardware.peers(meeting), _JOB_FIX):
             return
@@ -97,7 +97,7 @@ class _Doctor:
     def _note(self, finding: Finding) -> None:
         self.own.append(_report.anonymous(finding) if self.transports else finding)
 
-    def _gather(self, meeting: Meeting) -> None:
+    def _gather(self, meeting: Rendezvous) -> None:
         # Another process may still be waiting out a timeout in the exchange.
         for process, theirs in meeting.share("findings", self.own, 3 * self.timeout).items():
             self.others[process] = [Finding(*finding) for finding in theirs]

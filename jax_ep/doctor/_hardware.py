@@ -7,9 +7,9 @@ from typing import Any
 
 import jax
 
-from jax_ep import _native
-from jax_ep._runtime import members, nodes
-from jax_ep._runtime.meeting import Meeting
+from jax_ep._runtime import native as _native
+from jax_ep._runtime import nodes, participants
+from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep.doctor._report import Finding, counted
 from jax_ep.launch._devices import count_gpus
 from jax_ep.launch._error import LaunchError
@@ -39,7 +39,7 @@ class Hardware:
 
     def devices(self) -> Iterator[Finding]:
         own = jax.local_devices()
-        self.gpus = [d for d in own if members.platform_of(d) == "cuda"]
+        self.gpus = [d for d in own if participants.platform_of(d) == "cuda"]
         for kind, count in collections.Counter(map(_kind, own)).items():
             yield Finding("devices", "ok", f"{count} x {kind}")
         if not self.driver_gpus or self.gpus:
@@ -79,7 +79,7 @@ class Hardware:
             else:
                 yield Finding("kernels", "ok", f"they load on {gpu.device_kind}, with {sms} SMs")
 
-    def peers(self, meeting: Meeting) -> Iterator[Finding]:
+    def peers(self, meeting: Rendezvous) -> Iterator[Finding]:
         own: dict[str, Any] = {"machine": nodes.machine(), "gpus": list(self.uuids.items())}
         everyone = meeting.share("gpus", own, self.timeout).values()
         self.nodes = self.machines = len({theirs["machine"] for theirs in everyone})

@@ -6,8 +6,7 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from jax_ep import _native
-from jax_ep._runtime import nodes
+from jax_ep._runtime import native, nodes
 from jax_ep.doctor._report import Finding
 from jax_ep.doctor._transports import not_tried, topic
 
@@ -20,8 +19,8 @@ _REPORT_PREFIX = "[0] "
 
 def check(transport: str, gpus: int, timeout: float) -> Iterator[Finding]:
     try:
-        (_native.load_nvshmem if transport == "nvshmem" else _native.load)()
-    except _native.KernelsUnavailable as why:
+        (native.load_nvshmem if transport == "nvshmem" else native.load)()
+    except native.KernelsUnavailable as why:
         yield not_tried(transport, str(why))
         return
     processes = max(gpus, 2)

@@ -8,9 +8,8 @@ import numpy as np
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep import _native
-from jax_ep._runtime import members, nodes
-from jax_ep._runtime.meeting import Meeting
+from jax_ep._runtime import native, nodes, participants
+from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep.doctor import _trial
 from jax_ep.doctor._report import Finding, counted
 
@@ -35,10 +34,10 @@ def not_tried(transport: str, why: str) -> Finding:
     return Finding(topic(transport), "skipped", f"not tried: {why}")
 
 
-def check(transport: str, meeting: Meeting, timeout: float) -> Iterator[Finding]:
+def check(transport: str, meeting: Rendezvous, timeout: float) -> Iterator[Finding]:
     """All processes take part, and those with devices for the transport try it."""
     own = jax.local_devices()[0]
-    if transport != "xla" and members.platform_of(own) != _native.PLATFORM:
+    if transport != "xla" and participants.platform_of(own) != native.PLATFORM:
         yield not_tried(transport, "JAX has no NVIDIA GPU")
         return
     machines = meeting.share(f"before {transport}", nodes.machine(), 3 * timeout)

@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep._runtime.meeting import Meeting
+from jax_ep._runtime.rendezvous import Rendezvous
 
 AXIS = "ep"
 LOCAL_RANKS = 4
@@ -47,7 +47,7 @@ def run(group: jax_ep.Group, mesh: Mesh | None, mode: str, size: Size, timeout: 
     program = lowered.compile({"xla_gpu_shard_autotuning": False})
     if mesh is not None:
         # The timeout is short, so no rank should spend it waiting for another's compiler.
-        Meeting(d.process_index for d in mesh.devices.flat).share("compiled", True, 2 * timeout)
+        Rendezvous(d.process_index for d in mesh.devices.flat).share("compiled", True, 2 * timeout)
     wrong = _wrong_ranks(program(*arrays), first)
     # With other inputs, so that what the first call left in a heap cannot pass for right.
     arrays, seconds = _put(second, mesh), []

@@ -11,19 +11,19 @@ from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep import _checks
-from jax_ep._group import Group
+from jax_ep._common import checks
+from jax_ep._common.axes import Axes
+from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._moe import arguments
-from jax_ep._moe.axes import Axes
-from jax_ep._moe.feed_forward import FeedForward
 from jax_ep._moe.layer import MoEStats, run_rounds
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Round
 from jax_ep._moe.router import Router, token_mask
 from jax_ep._moe.sharding import Sharded
 from jax_ep._placement import Placement
+from jax_ep._runtime.group import Group
 from jax_ep.nn import _settings as settings
-from jax_ep.nn._params import Initializer, Maker, Weights
+from jax_ep.nn._params import Initializer, ParamFactory, Weights
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
 
@@ -94,24 +94,24 @@ class MoE(nnx.Module):
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
     ) -> None:
-        _checks.instance("router", router, Router, "jax_ep.Router(top_k=8)")
-        _checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
-        _checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
-        _checks.instance("rngs", rngs, nnx.Rngs, "nnx.Rngs(0)")
-        self.hidden = _checks.integer("hidden", hidden, 1)
-        self.num_experts = _checks.integer("num_experts", num_experts, 1, 2**24)
+        checks.instance("router", router, Router, "jax_ep.Router(top_k=8)")
+        checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
+        checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
+        checks.instance("rngs", rngs, nnx.Rngs, "nnx.Rngs(0)")
+        self.hidden = checks.integer("hidden", hidden, 1)
+        self.num_experts = checks.integer("num_experts", num_experts, 1, 2**24)
         router._check_experts(num_experts)
-        width = hidden if latent is None else _checks.integer("latent", latent, 1)
-        intermediate = _checks.integer("intermediate", intermediate, 1)
-        _checks.integer("shared_intermediate", shared_intermediate, 1 if shared_gate else 0)
+        width = hidden if latent is None else checks.integer("latent", latent, 1)
+        intermediate = checks.integer("intermediate", intermediate, 1)
+        checks.integer("shared_intermediate", shared_intermediate, 1 if shared_gate else 0)
         settings.function("activation", activation)
         settings.function("kernel_init", kernel_init, "nnx.initializers.lecun_normal()")
         for name, flag in ("use_bias", use_bias), ("selection_bias", selection_bias):
-            _checks.flag(name, flag)
-        _checks.flag("shared_gate", shared_gate)
+            checks.flag(name, flag)
+        checks.flag("shared_gate", shared_gate)
         if dtype is not None:
-            settings.dtype("dtype", dtype, _checks.ROW_DTYPES)
-        settings.dtype("param_dtype", param_dtype, (*_checks.ROW_DTYPES, jnp.dtype("float64")))
+            settings.dtype("dtype", dtype, checks.ROW_DTYPES)
+        settings.dtype("param_dtype", param_dtype, (*checks.ROW_DTYPES, jnp.dtype("float64")))
         settings.axis(
             "tensor_axis",
             tensor_axis,
@@ -128,7 +128,7 @@ class MoE(nnx.Module):
         if callable(gated):
             settings.function("gated", gated)
         else:
-            _checks.flag("gated", gated)
+            checks.flag("gated", gated)
         if options.fp8 is not None and not options.fp8.dequantize:
             raise ValueError(
                 "expected rows that grouped_matmul can take, found FP8(dequantize=False). Pass "
@@ -136,24 +136,26 @@ class MoE(nnx.Module):
             )
         self.router, self.group, self.options, self.dtype = router, group, options, dtype
         self._network = FeedForward(activation, gated, tensor_axis)
-        self._maker = maker = Maker(group, kernel_init, param_dtype, tensor_axis, fsdp_axis)
+        self._factory = factory = ParamFactory(
+            group, kernel_init, param_dtype, tensor_axis, fsdp_axis
+        )
 
         parts = self._network.parts
-        self.router_kernel = maker.param("router_kernel", (hidden, num_experts), rngs.params())
-        self.experts = Weights(maker, (width, parts, intermediate), num_experts, use_bias, rngs)
+        self.router_kernel = factory.param("router_kernel", (hidden, num_experts), rngs.params())
+        self.experts = Weights(factory, (width, parts, intermediate), num_experts, use_bias, rngs)
         if use_bias:
-            self.router_bias = maker.param("router_bias", (num_experts,), None)
+            self.router_bias = factory.param("router_bias", (num_experts,), None)
         if selection_bias:
             # Steps of 1e-3 would be lost in bfloat16.
-            zeros = maker.array("selection_bias", (num_experts,), None).astype(jnp.float32)
+            zeros = factory.array("selection_bias", (num_experts,), None).astype(jnp.float32)
             self.selection_bias = SelectionBias(zeros)
         if shared_intermediate:
-            self.shared = Weights(maker, (hidden, parts, shared_intermediate), None, False, rngs)
+            self.shared = Weights(factory, (hidden, parts, shared_intermediate), None, False, rngs)
         if shared_gate:
-            self.shared_gate = maker.param("shared_gate", (hidden, 1), rngs.params())
+            self.shared_gate = factory.param("shared_gate", (hidden, 1), rngs.params())
         if latent is not None:
-            self.latent_in = maker.param("latent_in", (hidden, latent), rngs.params())
-            self.latent_out = maker.param("latent_out", (latent, hidden), rngs.params())
+            self.latent_in = factory.param("latent_in", (hidden, latent), rngs.params())
+            self.latent_out = factory.param("latent_out", (latent, hidden), rngs.params())
 
     def __call__(
         self, x: ArrayLike, mask: ArrayLike | None = None, *, placement: Placement | None = None
@@ -179,7 +181,7 @@ class MoE(nnx.Module):
         for name in sorted(params.keys() & {"experts", "shared", "latent_in", "latent_out"}):
             # Before FSDP gathers them.
             params[name] = jax.tree.map(lambda array: array.astype(dtype), params[name])
-        specs = _specs(dataclasses.replace(self._maker, fsdp_axis=None), params)
+        specs = _specs(dataclasses.replace(self._factory, fsdp_axis=None), params)
         arguments.parameters(
             params["experts"], specs["experts"], self.group, self.num_experts, placement
         )
@@ -206,7 +208,7 @@ class MoE(nnx.Module):
         The leading axes of a stack of layers, as `nnx.vmap` makes it, are not split.
         """
         stack = [None] * (len(self.router_kernel.shape) - 2)
-        return jax.tree.map(lambda spec: P(*stack, *spec), _specs(self._maker, nnx.state(self)))
+        return jax.tree.map(lambda spec: P(*stack, *spec), _specs(self._factory, nnx.state(self)))
 
     def _on_rank(
         self,
@@ -251,10 +253,10 @@ class MoE(nnx.Module):
             return jnp.where(real, y, 0)
 
 
-def _specs(maker: Maker, tree: Any) -> Any:
+def _specs(factory: ParamFactory, tree: Any) -> Any:
     def spec(path: Any, _: Any) -> P:
         names = [key.key for key in path if isinstance(key, jax.tree_util.DictKey)]
-        return maker.spec(names[-1], stacked=names[0] == "experts")
+        return factory.spec(names[-1], stacked=names[0] == "experts")
 
     return jax.tree.map_with_path(spec, tree)
 

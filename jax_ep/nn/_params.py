@@ -12,15 +12,15 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax.typing import DTypeLike
 
-from jax_ep._group import Group
-from jax_ep._moe.axes import restricted
-from jax_ep._spec import experts_per_rank
+from jax_ep._common.axes import restricted
+from jax_ep._exchange.spec import experts_per_rank
+from jax_ep._runtime.group import Group
 
 Initializer = Callable[..., jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
-class Maker:
+class ParamFactory:
     """How a layer's parameters are initialised and split."""
 
     group: Group
@@ -61,13 +61,18 @@ class Maker:
 
 
 def _create_split(
-    mesh: AbstractMesh, spec: P, maker: Maker, shape: tuple[int, ...], experts: int | None, key: Any
+    mesh: AbstractMesh,
+    spec: P,
+    factory: ParamFactory,
+    shape: tuple[int, ...],
+    experts: int | None,
+    key: Any,
 ) -> jax.Array:
     """Within another jit, `out_shardings` does not reach the type, which rules Explicit axes."""
     free = (*mesh.auto_axes, *mesh.explicit_axes)
 
     def create(key: Any) -> jax.Array:
-        array = _create(maker, shape, experts, key)
+        array = _create(factory, shape, experts, key)
         return jax.lax.with_sharding_constraint(array, restricted(spec, free)) if free else array
 
     with jax.sharding.use_abstract_mesh(mesh):
@@ -78,17 +83,19 @@ def _create_split(
         return jax.sharding.auto_axes(create, axes=mesh.explicit_axes, out_sharding=typed)(key)
 
 
-def _create(maker: Maker, shape: tuple[int, ...], experts: int | None, key: Any) -> jax.Array:
+def _create(
+    factory: ParamFactory, shape: tuple[int, ...], experts: int | None, key: Any
+) -> jax.Array:
     def one(key: jax.Array) -> jax.Array:
         # As a matrix, so that an initializer finds the fan-in where it expects to.
         matrix = shape[0], math.prod(shape[1:])
-        return maker.kernel_init(key, matrix, maker.dtype).reshape(shape)
+        return factory.kernel_init(key, matrix, factory.dtype).reshape(shape)
 
     if experts is None:
-        return jnp.zeros(shape, maker.dtype) if key is None else one(key)
-    padded = experts_per_rank(experts, maker.group.size) * maker.group.size
+        return jnp.zeros(shape, factory.dtype) if key is None else one(key)
+    padded = experts_per_rank(experts, factory.group.size) * factory.group.size
     if key is None:
-        return jnp.zeros((padded, *shape), maker.dtype)
+        return jnp.zeros((padded, *shape), factory.dtype)
     stack = jax.vmap(one)(jax.random.split(key, experts))
     return jnp.pad(stack, [(0, padded - experts)] + [(0, 0)] * len(shape))
 
@@ -98,15 +105,15 @@ class Weights(nnx.Module):
 
     def __init__(
         self,
-        maker: Maker,
+        factory: ParamFactory,
         shape: tuple[int, int, int],
         experts: int | None,
         use_bias: bool,
         rngs: nnx.Rngs,
     ) -> None:
         hidden, parts, intermediate = shape
-        self.w_in = maker.param("w_in", shape, rngs.params(), experts)
-        self.w_out = maker.param("w_out", (intermediate, hidden), rngs.params(), experts)
+        self.w_in = factory.param("w_in", shape, rngs.params(), experts)
+        self.w_out = factory.param("w_out", (intermediate, hidden), rngs.params(), experts)
         if use_bias:
-            self.b_in = maker.param("b_in", (parts, intermediate), None, experts)
-            self.b_out = maker.param("b_out", (hidden,), None, experts)
+            self.b_in = factory.param("b_in", (parts, intermediate), None, experts)
+            self.b_out = factory.param("b_out", (hidden,), None, experts)

@@ -7,7 +7,7 @@ from typing import Any
 import jax.numpy as jnp
 from flax import nnx
 
-from jax_ep._group import Group
+from jax_ep._runtime.group import Group
 
 
 def function(name: str, function: Any, example: str = "jax.nn.silu") -> None:

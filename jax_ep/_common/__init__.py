@@ -1,0 +1,1 @@
+"""What every package uses: argument checks, named axes, number formats and JAX's internals."""

@@ -1,0 +1,1 @@
+"""Dispatch and combine: their API, their JAX primitives and the two backends."""

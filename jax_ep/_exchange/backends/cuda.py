@@ -1,0 +1,80 @@
+"""The exchanges as XLA custom calls. xla_ffi/handlers.cc is the other side."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.scheduling_groups import xla_metadata_call
+
+from jax_ep._exchange.spec import Spec, plan_scratch_words
+
+
+class _CallSite:
+    """Counts a call in its module, and keeps the group's heap for as long as the executable."""
+
+    def __init__(self, group: Any = None) -> None:
+        self.group = group
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        # A serialised executable finds its group by key, in whichever process loads it.
+        return _CallSite, ()
+
+
+def custom_call(
+    name: str,
+    module: Any,
+    spec: Spec,
+    results: Sequence[jax.ShapeDtypeStruct],
+    params: dict[str, Any],
+) -> Callable[..., Sequence[jax.Array]]:
+    """Returns a function of the primitive's operands that calls the handler `jax_ep_<name>`."""
+    heaps = spec.group._heaps
+    assert heaps is not None
+    if tuple(module.platforms) != (heaps.native.PLATFORM,):
+        raise ValueError(
+            f"expected a program for {heaps.native.PLATFORM}, where {spec.group} runs, found one "
+            f"for {', '.join(module.platforms)}. Put the inputs on the group's devices, or make "
+            'the group with backend="xla".'
+        )
+    # Ranks lower the same program, so they number its calls alike.
+    site = sum(isinstance(k, _CallSite) and k.group is spec.group for k in module.keepalives)
+    module.add_keepalive(_CallSite(spec.group))
+    attributes = {
+        "group": heaps.key,
+        "site": site,
+        "experts": spec.num_experts,
+        "capacity": spec.capacity,
+        "alignment": spec.alignment,
+        "zero_tail": spec.zero_tail,
+        "precise": params.get("precise", False),
+        # A local group's ranks cannot be mixed up, and computing their indices costs a kernel.
+        "has_rank": not spec.group._topology.local,
+    }
+    if payload_spec := params.get("payload_spec"):
+        attributes["per_slot"] = sum(
+            bit << i for i, bit in enumerate(reversed(payload_spec.per_slot))
+        )
+        for option in ("quantize", "dequantize", "power_of_two"):
+            attributes[option] = getattr(payload_spec.cast, option, False)
+
+    overlap = spec.group._overlap
+    # XLA does not capture the gated targets in graphs, where a stream's order would be lost.
+    target = f"{heaps.native.TARGET_PREFIX}{name}{'_gated' * (heaps.gated or overlap)}"
+
+    def call(*operands: jax.Array) -> Sequence[jax.Array]:
+        if name.startswith("plan") and not attributes["has_rank"]:
+            operands = operands[:-1]
+        scratch = []
+        if name == "plan":
+            *ranks, tokens, slots = operands[0].shape
+            words = plan_scratch_words(tokens * slots, spec.group.size * spec.local_experts)
+            scratch = [jax.ShapeDtypeStruct((*ranks, words), jnp.int32)]
+        handler = jax.ffi.ffi_call(target, [*results, *scratch])
+        return handler(*operands, **{k: np.int64(v) for k, v in attributes.items()})[: len(results)]
+
+    # All overlapping groups share the stream, so exchanges run one at a time, in program order.
+    return (
+        xla_metadata_call(call, _xla_stream_annotation="1", inlineable="false") if overlap else call
+    )

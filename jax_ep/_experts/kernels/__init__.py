@@ -1,0 +1,1 @@
+"""The code that computes the experts' operations, for each kind of device."""

@@ -1,0 +1,96 @@
+"""Which code computes a grouped product on a CUDA device. Every other platform takes the loop."""
+
+import contextlib
+import importlib
+import logging
+import os
+from collections.abc import Iterator
+from types import ModuleType
+
+import jax
+from jax import lax
+from jax.core import ShapedArray
+
+from jax_ep._experts import lowering
+
+# What `JAX_EP_MATMUL` and the log call each module of kernels, fastest first.
+_MODULES = {"hopper": "sm90", "triton": "triton", "loop": "xla"}
+_PATHS = tuple(_MODULES)
+_log = logging.getLogger("jax_ep.grouped_matmul")
+
+
+@contextlib.contextmanager
+def on_cuda(
+    a: ShapedArray, b: ShapedArray, out: ShapedArray, precision: lax.PrecisionLike, *, export: bool
+) -> Iterator[ModuleType]:
+    """Gives the fastest path that fits, logs the choice, and sets JAX up for lowering it."""
+    first = os.environ.get("JAX_EP_MATMUL") or _PATHS[0]
+    if first not in _PATHS:
+        raise ValueError(
+            f"grouped_matmul: expected JAX_EP_MATMUL to be one of {', '.join(_PATHS)}, found "
+            f"{first!r}. Unset it to get the fastest path."
+        )
+    reasons = []
+    for name in _PATHS[_PATHS.index(first) :]:
+        reason = obstacle(name, a, b, out, precision, export)
+        if reason is None:
+            break
+        reasons.append(f" Not {name}: {reason}.")
+    if slow := name == "loop" and bool(reasons):
+        reasons.append(" On a GPU the loop costs a host round trip for each tile.")
+    level = logging.WARNING if slow else logging.INFO
+    _log.log(level, "%s x %s takes the %s path.%s", a, b, name, "".join(reasons))
+    path = _module(name)
+    if name == "loop":
+        yield path
+        return
+    with lowering.for_pallas():
+        yield path
+
+
+def compute_capability() -> int | None:
+    """The major version of this process's first CUDA device, if it has one."""
+    try:
+        return int(jax.local_devices(backend="cuda")[0].compute_capability.split(".")[0])
+    except RuntimeError:
+        return None
+
+
+def _module(path: str) -> ModuleType:
+    # Only on demand, since Pallas is slow to import and changes between JAX's releases.
+    return importlib.import_module(f"{__package__}.kernels.{_MODULES[path]}")
+
+
+def obstacle(
+    path: str,
+    a: ShapedArray,
+    b: ShapedArray,
+    out: ShapedArray,
+    precision: lax.PrecisionLike,
+    export: bool,
+) -> str | None:
+    """Why the path cannot take such operands here, or None if it can."""
+    if path == "loop":
+        return None
+    if export:
+        return "an exported program may run on another kind of GPU"
+    if (capability := compute_capability()) is None:
+        return "this process has no GPU to compile for"
+    if any(x.dtype.itemsize == 8 for x in (a, b, out)):
+        return "it has no float64"
+    if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset) or (
+        isinstance(precision, str) and precision in lax.DotAlgorithmPreset.__members__
+    ):
+        return "it takes no dot algorithm as its precision"
+    if path == "hopper":
+        if capability != 9:
+            return "it needs compute capability 9"
+        if a.dtype != b.dtype or a.dtype.itemsize != 2:
+            return "it needs two bfloat16 or two float16 operands"
+    elif capability < 8:
+        return "it needs compute capability 8 or later"
+    try:
+        _module(path)
+    except ImportError as error:  # JAX 0.10's Mosaic GPU needs absl-py, and does not declare it.
+        return f"importing it failed ({error})"
+    return None

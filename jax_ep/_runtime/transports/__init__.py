@@ -1,0 +1,1 @@
+"""The ways in which a rank reaches another rank's heap."""

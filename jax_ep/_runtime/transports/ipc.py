@@ -1,0 +1,34 @@
+"""The transport inside a node: heaps mapped by peer access in a process, and by IPC across them."""
+
+from typing import Any
+
+from jax_ep._runtime.heaps import Heaps
+from jax_ep._runtime.participants import Participants, ordinal
+
+
+def connect(members: Participants, heaps: Heaps, configs: dict[Any, Any]) -> None:
+    def allocate() -> dict[int, str]:
+        handles = {}
+        for device in members.own:
+            ranks = members.peers(device)
+            first, count = ranks.index(device), ranks.count(device)
+            endpoint = heaps.native.Endpoint(configs[ranks], ordinal(device), first, count, 0)
+            heaps.endpoints.append(endpoint)
+            if not members.meeting.alone:
+                handles[device.id] = endpoint.handle().hex()
+        return handles
+
+    def map_peers() -> None:
+        endpoints = dict(zip(members.own, heaps.endpoints, strict=True))
+        for device, endpoint in endpoints.items():
+            for rank, peer in enumerate(members.peers(device)):
+                if peer not in endpoints:
+                    endpoint.add_handle(rank, bytes.fromhex(handles[peer.id]))
+                elif peer != device:
+                    endpoint.add_endpoint(endpoints[peer])
+            endpoint.connect()
+
+    # Running out of memory is the user's to fix, and no reason to go slowly.
+    parts = members.together("heaps", allocate, RuntimeError)
+    handles = {int(id_): handle for part in parts for id_, handle in part.items()}
+    members.together("connected", map_peers)

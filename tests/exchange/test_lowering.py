@@ -1,0 +1,88 @@
+"""What the ops become for devices that this machine need not have."""
+
+import collections
+import functools
+import importlib.util
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AbstractMesh
+from jax.sharding import PartitionSpec as P
+
+import jax_ep
+from jax_ep._runtime import native
+from tests.support import contract
+
+RANKS = 64
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Either build of the kernels will do."""
+    if not importlib.util.find_spec("_jax_ep_cuda"):
+        monkeypatch.setattr(native, "load", native.load_nvshmem)
+    try:
+        native.load()
+    except native.KernelsUnavailable as why:
+        pytest.skip(str(why))
+
+
+def lower(fn, backend, platform):
+    # Were anything allocated, neither the ranks nor the heaps would fit on this machine.
+    mesh = AbstractMesh((RANKS,), ("ep",), (jax.sharding.AxisType.Auto,))
+    sharding = jax.NamedSharding(mesh, P("ep"))
+    shapes = [
+        jax.ShapeDtypeStruct((RANKS * 128, width), dtype, sharding=sharding)
+        for width, dtype in [(512, np.float32), (8, np.int32), (8, np.float32)]
+    ]
+    with jax_ep.Group(mesh, "ep", backend=backend, heap_bytes=2**36) as group:
+        per_rank = functools.partial(fn, group)
+        program = jax.shard_map(per_rank, mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
+        return jax.jit(program).trace(*shapes).lower(lowering_platforms=(platform,)).as_text()
+
+
+def gradient(argument):
+    return lambda group, *inputs: contract.loss_gradients(group, *inputs)[argument]
+
+
+def plan_only(group, x, ids, weights):
+    return jax_ep.dispatch(x, ids, group=group, num_experts=RANKS, mode="latency")[1].counts
+
+
+@pytest.mark.usefixtures("kernels")
+@pytest.mark.parametrize(
+    ("fn", "expected"),
+    [
+        (functools.partial(contract.layer, mode="throughput"), "plan dispatch combine"),
+        (functools.partial(contract.layer, mode="latency"), "plan_dispatch combine"),
+        (functools.partial(contract.layer, fp8=jax_ep.FP8()), "plan_dispatch combine"),
+        (contract.loss_gradients, "plan_dispatch combine combine_vjp combine"),
+        (gradient(0), "plan_dispatch combine scaled combine"),
+        (gradient(1), "plan_dispatch combine dots"),
+        (plan_only, "plan"),
+    ],
+)
+def test_the_cuda_backend_is_its_custom_calls_and_nothing_else(fn, expected):
+    text = lower(fn, "cuda", "cuda")
+    prefix = "jax_ep_nvshmem_" if native.load is native.load_nvshmem else "jax_ep_"
+    targets = re.findall(r"custom_call @(\w+)", text)
+    assert collections.Counter(targets) == collections.Counter(
+        f"{prefix}{op}_gated" for op in expected.split()
+    )
+    assert sorted(map(int, re.findall(r"\bsite = (\d+)", text))) == list(range(len(targets)))
+    assert not re.search("all_gather|all_to_all|all_reduce|has_side_effect = true", text)
+
+
+@pytest.mark.usefixtures("kernels")
+def test_the_cuda_backend_refuses_another_platform():
+    with contract.refused(ValueError, "a program for cuda", "tpu"):
+        lower(contract.layer, "cuda", "tpu")
+
+
+@pytest.mark.parametrize("platform", ["tpu", "cuda"])
+def test_the_xla_backend_is_plain_collectives(platform):
+    text = lower(contract.loss_gradients, "xla", platform)
+    assert "all_to_all" in text
+    assert "custom_call" not in text

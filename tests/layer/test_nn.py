@@ -1,0 +1,259 @@
+"""`nn.MoE` for each family of models, against the NumPy oracle."""
+
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from flax import linen, nnx
+
+import jax_ep
+import jax_ep.nn
+from tests.support import moe_oracle, rigs
+from tests.support.moe_oracle import exact_matmuls  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("exact_matmuls")
+
+HIDDEN, INTERMEDIATE = 8, 6
+
+
+def gpt_oss(gate, up):
+    gate, up = jnp.minimum(gate, 0.7), jnp.clip(up, -0.7, 0.7)
+    return gate * jax.nn.sigmoid(1.702 * gate) * (up + 1)
+
+
+def gpt_oss_oracle(gate, up):
+    gate = np.where(gate.real > 0.7, 0.7, gate)
+    up = np.where(abs(up.real) > 0.7, 0.7 * np.sign(up.real), up)
+    return gate * moe_oracle.sigmoid(1.702 * gate) * (up + 1)
+
+
+SIGMOID = {"score": "sigmoid", "scale": 2.5}
+# The router's settings, the layer's, its options, and the oracle's.
+FAMILIES = {
+    "deepseek": (
+        {"top_k": 3, "groups": 4, "top_groups": 2, **SIGMOID},
+        {"selection_bias": True, "shared_intermediate": 4},
+        {"capacity_factor": 0.5},
+        {},
+    ),
+    "gpt_oss": (
+        {"top_k": 2},
+        {"use_bias": True, "gated": gpt_oss},
+        {},
+        {"activate": gpt_oss_oracle},
+    ),
+    "llama4": (
+        {"top_k": 1, "score": "sigmoid", "normalize": False},
+        {"shared_intermediate": 4},
+        {"weights_first": True},
+        {"weights_first": True},
+    ),
+    "qwen3_next": ({"top_k": 3}, {"shared_intermediate": 4, "shared_gate": True}, {}, {}),
+    "nemotron": (
+        {"top_k": 5, **SIGMOID},
+        {
+            "gated": False,
+            "activation": lambda h: jax.nn.relu(h) ** 2,
+            "latent": 4,
+            "shared_intermediate": 4,
+            "selection_bias": True,
+        },
+        {},
+        {"activate": lambda h: np.where(h.real > 0, h**2, 0)},
+    ),
+}
+
+
+class Model:
+    """A layer with random variables, its input, and the oracle's verdict on its results."""
+
+    def __init__(self, group, family, shape=(2, 7), num_experts=8, options=None, **settings):
+        self.router, layer, own, self.reference = FAMILIES[family]
+        self.layer = nnx.eval_shape(
+            lambda: jax_ep.nn.MoE(
+                HIDDEN,
+                INTERMEDIATE,
+                num_experts,
+                router=jax_ep.Router(**self.router),
+                group=group,
+                rngs=nnx.Rngs(0),
+                options=jax_ep.MoEOptions(**own | (options or {})),
+                **layer | settings,
+            )
+        )
+        rng = np.random.default_rng(0)
+        self.graph, state = nnx.split(self.layer)
+        self.state = jax.tree.map(lambda a: rng.normal(0, 0.4, a.shape).astype("f4"), state)
+        self.x, self.dy = rng.standard_normal((2, *shape, HIDDEN), "f4")
+        self.mask = np.arange(self.x[..., 0].size).reshape(shape) % 5 != 2
+        self.x[~self.mask] = np.nan
+
+    def apply(self, state, x, mask, **keywords):
+        return nnx.merge(self.graph, state)(x, mask, **keywords)
+
+    def gradients(self, apply=None):
+        """A function of (state, x, mask, dy), whose result `verify` takes."""
+
+        def loss(state, x, mask, dy):
+            y, stats = (apply or self.apply)(state, x, mask)
+            return (y * dy).sum() + stats.balance_loss + stats.z_loss, (y, stats)
+
+        return jax.jit(jax.grad(loss, (0, 1), has_aux=True))
+
+    def run(self, apply=None):
+        return self.gradients(apply)(self.state, self.x, self.mask, self.dy)
+
+    def verify(self, results, tolerance=2e-5):
+        (d_state, dx), (y, stats) = rigs.get(results)
+
+        def reference(primals):
+            return moe_oracle.layer(*primals, self.mask, self.router, **self.reference)
+
+        def loss(primals):
+            y, _, balance, z = reference(primals)
+            return (y * self.dy).sum() + balance + z
+
+        primals = nnx.to_pure_dict(self.state), self.x
+        expected, load, balance, z = reference(primals)
+        moe_oracle.assert_close(y, expected, tolerance)
+        np.testing.assert_array_equal(stats.load, load)
+        np.testing.assert_allclose([stats.balance_loss, stats.z_loss], [balance, z], rtol=1e-5)
+        assert stats.dropped == 0
+        moe_oracle.assert_gradients(loss, primals, (nnx.to_pure_dict(d_state), dx), 5 * tolerance)
+        return stats
+
+
+@rigs.on(lambda rig: rig.name not in ("xla_local", "host_local"))
+class FamilyTest(parameterized.TestCase):
+    def test_deepseek_in_several_rounds(self):
+        model = Model(self.rig.group(), "deepseek")
+        self.assertGreater(model.verify(model.run()).rounds, 1)
+        self.rig.group().check()
+
+    @parameterized.parameters("nemotron", "gpt_oss", "llama4", "qwen3_next")
+    def test_family(self, family):
+        if family != "nemotron" and self.rig.name == "xla_mesh":
+            self.skipTest("the tests of sharding run this family on this rig")
+        # Seven experts leave a rank with one that does not exist.
+        model = Model(self.rig.group(overlap=family == "qwen3_next"), family, num_experts=7)
+        model.verify(model.run())
+
+
+def small(group, **settings):
+    settings = {"router": jax_ep.Router(top_k=2), "rngs": nnx.Rngs(0)} | settings
+    return jax_ep.nn.MoE(HIDDEN, INTERMEDIATE, 6, group=group, **settings)
+
+
+def cpu_group(ranks):
+    return jax_ep.Group(jax.make_mesh((ranks,), ("ep",), devices=jax.devices("cpu")[:ranks]), "ep")
+
+
+def local_group(ranks=2):
+    return jax_ep.Group.local(ranks, "ep", backend="xla")
+
+
+def test_parameters_are_created_split_and_do_not_depend_on_the_ranks():
+    four, three = small(cpu_group(4)).experts.w_in[...], small(cpu_group(3)).experts.w_in[...]
+    assert four.sharding.shard_shape(four.shape) == (2, HIDDEN, 2, INTERMEDIATE)
+    np.testing.assert_array_equal(np.asarray(four)[:6], three)
+    assert np.std(np.asarray(three)) == pytest.approx(HIDDEN**-0.5, rel=0.1)
+
+
+def test_linen_trains_the_parameters_and_not_the_selection_bias():
+    group, router = local_group(), jax_ep.Router(top_k=2, score="sigmoid")
+
+    class Block(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            settings = {"router": router, "group": group, "selection_bias": True}
+            return nnx.bridge.to_linen(
+                jax_ep.nn.MoE, HIDDEN, INTERMEDIATE, 6, name="moe", **settings
+            )(x)[0]
+
+    x = np.random.default_rng(0).standard_normal((5, HIDDEN), "f4")
+    variables = jax.jit(Block().init)(jax.random.key(0), x)
+    assert set(variables["params"]["moe"]) == {"experts", "router_kernel"}
+    assert variables["SelectionBias"]["moe"]["selection_bias"].shape == (6,)
+
+    def loss(params):
+        return (Block().apply(variables | {"params": {"moe": params}}, x) * x).sum()
+
+    def reference(params):
+        settings = {"top_k": 2, "score": "sigmoid"}
+        return (moe_oracle.layer(params, x, np.ones(5, bool), settings)[0] * x).sum()
+
+    params = variables["params"]["moe"]
+    moe_oracle.assert_gradients(reference, params, jax.jit(jax.grad(loss))(params))
+
+
+def test_parameters_are_cast_in_one_order_whatever_the_hash_seed():
+    layer = nnx.eval_shape(lambda: small(local_group(), shared_intermediate=4, latent=3))
+    graph, state = nnx.split(layer)
+    x = jax.ShapeDtypeStruct((2, HIDDEN), jnp.bfloat16)
+    jaxpr = jax.make_jaxpr(lambda state, x: nnx.merge(graph, state)(x))(state, x).jaxpr
+    casts = [e.invars[0] for e in jaxpr.eqns if e.primitive.name == "convert_element_type"]
+    order = [jaxpr.invars.index(var) for var in casts if var in jaxpr.invars]
+    assert len(order) == 6 and order == sorted(order)
+
+
+@pytest.mark.parametrize("make_group", [local_group, cpu_group])
+def test_what_an_activation_closes_over_gets_its_gradient_from_every_round(make_group):
+    group, x = make_group(2), np.random.default_rng(0).standard_normal((8, HIDDEN), "f4")
+    options = jax_ep.MoEOptions(capacity_factor=0.5)
+
+    def loss(b):
+        layer = small(group, options=options, gated=lambda g, u: g * jax.nn.sigmoid(b * g) * u)
+        y, stats = layer(x)
+        return (y * x).sum(), (stats.rounds, nnx.to_pure_dict(nnx.state(layer)))
+
+    found, (rounds, params) = rigs.get(jax.jit(jax.grad(loss, has_aux=True))(np.float32(1.5)))
+
+    def reference(b):
+        def activate(gate, up):
+            return gate * moe_oracle.sigmoid(b * gate) * up
+
+        y = moe_oracle.layer(params, x, np.ones(8, bool), {"top_k": 2}, activate=activate)[0]
+        return (y * x).sum()
+
+    assert rounds > 1
+    moe_oracle.assert_close(found, reference(1.5 + 1e-20j).imag / 1e-20)
+
+
+def test_update_bias_follows_the_load_and_stays_in_float32():
+    layer = small(local_group(), selection_bias=True, param_dtype=jnp.bfloat16)
+    assert "selection_bias" not in nnx.state(layer, nnx.Param)
+    layer.update_bias(np.array([9, 0, 3, 3, 1, 2]), rate=1e-3)
+    expected = np.float32(1e-3) * np.array([-1, 1, 0, 0, 1, 1], "f4")
+    np.testing.assert_array_equal(layer.selection_bias[...], expected)
+
+
+@pytest.mark.parametrize(
+    ("settings", "x", "error", "message"),
+    [
+        ({}, jnp.ones((3, 5)), ValueError, r"\[\.\.\., 8\], found \(3, 5\)"),
+        ({}, jnp.ones((3, 8), int), TypeError, "found int32"),
+        ({"router": 2}, None, TypeError, "router to be a Router, found int"),
+        ({"router": jax_ep.Router(top_k=7)}, None, ValueError, "up to the 6 experts"),
+        ({"shared_gate": True}, None, ValueError, "shared_intermediate from 1"),
+        ({"activation": nnx.PReLU()}, None, TypeError, "activation to be a plain .* PReLU"),
+        ({"gated": nnx.PReLU().__call__}, None, TypeError, "gated to be a plain .* PReLU"),
+        ({"activation": "silu"}, None, TypeError, "activation to be a function, found str"),
+        ({"gated": "no"}, None, TypeError, "gated to be a static bool"),
+        ({"fsdp_axis": "dp"}, None, ValueError, "fsdp_axis='dp', found Group.local"),
+        ({"tensor_axis": "tp"}, jnp.ones((3, 8)), ValueError, "found 'tp'"),
+    ],
+)
+def test_bad_input(settings, x, error, message):
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: small(local_group(), **settings)(x))
+
+
+@pytest.mark.once
+def test_flax_is_optional():
+    script = "import sys; sys.modules['flax'] = None; import jax_ep; jax_ep.moe; import jax_ep.nn"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, timeout=99)
+    assert 'pip install "jax-ep[flax]"' in run.stderr.splitlines()[-1]

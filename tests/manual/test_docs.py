@@ -1,0 +1,219 @@
+"""The manual's code runs and gives what the text says, its links resolve, and it has every name."""
+
+import inspect
+import re
+from xml.etree import ElementTree
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import jax_ep
+import jax_ep.launch
+import jax_ep.nn
+from tests.support import manual
+
+R, T, H, K, L = 8, 3, 4, 2, 2
+E = R * L
+_rng = np.random.default_rng(0)
+X = _rng.normal(size=(R * T, H)).astype(np.float32)
+IDS = _rng.integers(E, size=(R * T, K), dtype=np.int32)
+WEIGHTS = _rng.random((R * T, K), np.float32)
+W = _rng.normal(size=(E, H, H)).astype(np.float32)
+
+# A page's function runs its code, with the inputs that the text takes for granted, and checks it.
+CHECKS = {}
+
+
+def checks(page):
+    return lambda function: CHECKS.setdefault(page, function)
+
+
+def dense(ids=IDS, weights=WEIGHTS):
+    return np.einsum("tk,th,tkhg->tg", weights, X, W[ids])
+
+
+def assert_close(found, expected):
+    np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-5)
+
+
+def make_mesh():
+    return jax.make_mesh((R,), ("ep",))
+
+
+def split(*arrays):
+    return jax.device_put(arrays, jax.NamedSharding(make_mesh(), jax.P("ep")))
+
+
+def on_ranks(function):
+    spec = jax.P("ep")
+    return jax.jit(jax.shard_map(function, mesh=make_mesh(), in_specs=spec, out_specs=spec))
+
+
+def usual_names():
+    sizes = {"R": R, "T": T, "H": H, "K": K, "L": L, "E": E}
+    return {"jax": jax, "jax_ep": jax_ep, "group": jax_ep.Group(make_mesh(), "ep"), **sizes}
+
+
+@checks("docs/concepts.md")
+def _concepts(run):
+    page = run()
+    assert_close(page["layer"](*split(X, IDS, WEIGHTS, W)), dense())
+
+    picture = ElementTree.parse(manual.ROOT / "docs/rows.svg")
+    ids, rows = ([t.text for t in picture.find(f"*[@id='{i}']")] for i in ("expert_ids", "rows"))
+    assert [int(label) for label in ids] == np.ravel(page["expert_ids"]).tolist()
+    assert ["0abcd".index(label) for label in rows] == np.ravel(page["rows"]).tolist()
+
+
+@checks("docs/api.md")
+def _api(run):
+    page = run(**usual_names())
+    inputs = split(X, IDS, WEIGHTS, W)
+    assert_close(on_ranks(page["weights_first"])(*inputs), dense())
+
+    def saved(policy):
+        layer = on_ranks(jax.checkpoint(page["weights_first"], policy=policy))
+        _, backward = jax.eval_shape(
+            lambda x, ids, weights, w: jax.vjp(lambda x, w: layer(x, ids, weights, w), x, w),
+            *inputs,
+        )
+        return [array.shape for array in jax.tree.leaves(backward)]
+
+    rows = (R * R * T * K, H)
+    assert rows in saved(jax.checkpoint_policies.save_only_these_names("jax_ep_rows"))
+    assert rows not in saved(page["policy"])
+    assert len(saved(page["policy"])) > len(saved(None))
+
+
+@checks("docs/layer.md")
+def _layer(run):
+    page = run()
+    assert all(0 < np.abs(g).max() < np.inf for g in jax.device_get(jax.tree.leaves(page["grads"])))
+    assert_close(page["clamped"](jnp.float32(9), jnp.float32(-9)), 7 / (1 + np.exp(-11.914)) * -6)
+
+    assert page["losses"][2] < page["losses"][1] < page["losses"][0]
+    trained = jax.tree.leaves(nnx.state(page["model"]))
+    for array, target in zip(trained, jax.tree.leaves(page["target"]), strict=True):
+        assert array.sharding.is_equivalent_to(target.sharding, array.ndim)
+    assert page["model"].experts.w_in[...].addressable_shards[0].data.shape == (4, 64, 2, 128)
+
+    kernel = np.random.default_rng(1).normal(size=(H, E)).astype(np.float32)
+    y, _ = jax.jit(page["block"])(X, kernel, W)
+    ids = np.argsort(-X @ kernel)[:, :2]
+    scores = np.exp(np.take_along_axis(X @ kernel, ids, 1))
+    assert_close(y, dense(ids, scores / scores.sum(1, keepdims=True)))
+
+
+@checks("docs/placement.md")
+def _placement(run):
+    names = usual_names()
+    router, rngs = jax_ep.Router(top_k=K), nnx.Rngs(0)
+    layer = jax_ep.nn.MoE(H, H, E, router=router, group=names["group"], rngs=rngs)
+    with jax.set_mesh(make_mesh()):
+        optimizer = nnx.Optimizer(layer, optax.adam(1e-3), wrt=nnx.Param)
+    page = run(**names, nnx=nnx, layer=layer, optimizer=optimizer, x=X)
+    placement = page["placement"]
+    homes = placement.experts[:, :L].ravel()
+    assert homes.tolist() != list(range(E))
+    assert_close(page["forward"](layer, X, placement)[0], page["y"])
+    assert_close(on_ranks(page["placed"])(*split(X, IDS, WEIGHTS, W[homes])), dense())
+
+
+def _gathered_all_to_all(rows, out, starts, sizes, lands, received, *, axis_name):
+    """What `ragged_all_to_all` computes, in operations that CPUs have."""
+    me, at = jax.lax.axis_index(axis_name), jnp.arange(len(out))
+    rows, starts, sizes, lands = jax.lax.all_gather((rows, starts, sizes, lands), axis_name)
+    offset = at - lands[:, me, None]
+    inside = (offset >= 0) & (offset < sizes[:, me, None])
+    source = inside.argmax(0)
+    arrived = rows[source, starts[source, me] + offset[source, at]]
+    out = jnp.where(inside.any(0)[:, None], arrived, out)
+    return jnp.where((received == sizes[:, me]).all(), out, jnp.nan)
+
+
+@checks("docs/migrating.md")
+def _migrating(run):
+    page = run(**usual_names())
+    inputs = split(X, IDS, WEIGHTS, W)
+    assert "ragged_all_to_all" in str(on_ranks(page["before"]).trace(*inputs).jaxpr)
+
+    def with_rows(name, module, matmul):
+        """The function's result, and the rows that it gave to its matmul."""
+        seen, real = [], getattr(module, matmul)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(jax.lax, "ragged_all_to_all", _gathered_all_to_all)
+            patch.setattr(module, matmul, lambda *args: seen.append(args[0]) or real(*args))
+            return on_ranks(lambda *arrays: (page[name](*arrays), seen.pop()))(*inputs)
+
+    before, old_rows = with_rows("before", jax.lax, "ragged_dot")
+    after, new_rows = with_rows("after", jax_ep, "grouped_matmul")
+    assert_close(before, dense())
+    assert_close(after, dense())
+    np.testing.assert_array_equal(old_rows, new_rows)
+
+    values, scales = on_ranks(lambda *arrays: page["send"](*arrays)[:2])(*inputs[:2])
+    assert (values.dtype, values.shape) == (jnp.float8_e4m3fn, (R * R * T * K, H))
+    assert (scales.dtype, scales.shape) == (jnp.float32, (R * R * T * K, 1))
+    assert set(np.frexp(np.asarray(scales))[0].ravel()) == {0, 0.5}
+
+
+@checks("docs/launcher.md")
+def _launcher(run):
+    page = run()
+    assert page["group"].size == R
+    assert [shard.data.shape for shard in page["x"].addressable_shards] == [(4, 32, 64)] * R
+
+
+@checks("docs/scaling.md")
+def _scaling(run):
+    # One token on each rank wants expert 0, so only the second node's ranks send between nodes.
+    page = run(jax_ep=jax_ep, expert_ids=np.zeros((11, 1, 1), np.int32))
+    sent = page["dispatch"].between.sent
+    assert (sent.dtype, (sent > 2 * 7168).tolist()) == (np.int64, [False] * 3 + [True] * 8)
+    assert dict(page["mesh"].shape) == {"dp": 2, "ep": 4}
+
+
+SLOW = dict.fromkeys(["docs/layer.md", "docs/placement.md"], pytest.mark.once)
+WITH_CODE = sorted({*filter(manual.blocks, manual.PAGES), *CHECKS})
+
+
+@pytest.mark.parametrize("page", [pytest.param(p, marks=SLOW.get(p, ())) for p in WITH_CODE])
+def test_the_code_runs(page):
+    if jax.default_backend() != "cpu":
+        pytest.skip("needs JAX_PLATFORMS=cpu, for eight devices")
+    CHECKS.get(page, lambda run: run())(lambda **given: manual.run(page, given))
+
+
+@pytest.mark.parametrize("page", manual.PAGES)
+def test_links_resolve(page):
+    broken = [
+        f"{path}#{anchor}"
+        for path, anchor in manual.links(page)
+        if not path.exists() or (anchor and anchor not in manual.anchors(path))
+    ]
+    assert not broken
+
+
+def test_the_readme_links_every_page():
+    linked = {path for path, _ in manual.links("README.md")}
+    assert not {(manual.ROOT / page).resolve() for page in manual.PAGES[1:]} - linked
+
+
+def _words(page):
+    return set(re.findall(r"\w+", " ".join(manual.code_spans(page))))
+
+
+def test_the_api_page_has_every_name():
+    names = {*jax_ep.__all__, *jax_ep.nn.__all__, *jax_ep.launch.__all__}
+    names |= {name for name in vars(jax_ep.Group) if not name.startswith("_")}
+    for function in (jax_ep.Group, jax_ep.dispatch, jax_ep.combine, jax_ep.FP8):
+        names |= set(inspect.signature(function).parameters)
+    assert not names - _words("docs/api.md")
+
+
+def test_the_layer_page_has_every_option():
+    assert not set(inspect.signature(jax_ep.MoEOptions).parameters) - _words("docs/layer.md")

@@ -1,0 +1,175 @@
+"""The cuda backend's faults and bookkeeping, as far as one process shows them."""
+
+import dataclasses
+import functools
+import gc
+import re
+import warnings
+from unittest import mock
+
+import jax
+import numpy as np
+import pytest
+from absl.testing import parameterized
+from jax.sharding import Mesh
+
+import jax_ep
+from jax_ep._runtime import native as _native
+from jax_ep._runtime import nodes, opening
+from jax_ep._runtime.transports import nvshmem
+from tests.support import contract, host_kernels, oracle, rigs
+from tests.support.contract import CALL_ERRORS
+
+SMALL = {"heap_bytes": 2**20}
+
+
+def _round_trips(group, x, ids, shift):
+    """Enough calls in a row for a command buffer, along a plan with its rows moved by `shift`."""
+    plan = jax_ep.make_plan(ids, group=group, num_experts=contract.num_experts(group.size))
+    plan = dataclasses.replace(plan, _routes=plan._routes._replace(rows=plan._routes.rows + shift))
+    for _ in range(4):
+        x = jax_ep.combine(jax_ep.redispatch(x, plan), plan)
+    return x
+
+
+@rigs.on(lambda rig: rig.backend == "cuda")
+class FaultTest(parameterized.TestCase):
+    def warmed_up(self, group):
+        ids = np.zeros((group.size, 5, 1), np.int32)
+        x = contract.normal((group.size, 5, 8))
+        program = jax.jit(self.rig.spmd(group, functools.partial(_round_trips, group)))
+
+        def step(shift):
+            inputs = self.rig.put(group, (x, ids, np.full(group.size, shift, np.int32)))
+            return np.concatenate([shard.data for shard in program(*inputs).addressable_shards])
+
+        for _ in range(5):
+            self.assertFalse(np.isnan(step(0)).any())
+        return step
+
+    def test_a_damaged_plan_gives_nan_and_then_errors(self):
+        group = self.rig.new_group(self.rig.ranks(), **SMALL)
+        self.addCleanup(group.close)
+        step, pattern = self.warmed_up(group), "row 100.* of rank 0, which does not exist"
+        try:
+            self.assertTrue(np.isnan(step(10000)).all())
+        except CALL_ERRORS as error:  # A later exchange of the same program has seen the fault.
+            self.assertRegex(str(error), pattern)
+        for _ in range(3):
+            with self.assertRaisesRegex(CALL_ERRORS, pattern):
+                step(0)
+        with self.assertRaisesRegex(RuntimeError, pattern), group:
+            pass
+
+    def test_a_compiled_program_outliving_its_group_raises(self):
+        with self.rig.new_group(self.rig.ranks(), **SMALL) as group:
+            step = self.warmed_up(group)
+        with self.rig.new_group(group.size, **SMALL), self.assertRaisesRegex(CALL_ERRORS, "closed"):
+            step(0)
+
+    def test_too_many_slots_for_the_heap(self):
+        group = self.rig.group(heap_bytes=64 * 1024)
+        make_plan = functools.partial(jax_ep.make_plan, group=group, num_experts=2)
+        with contract.refused(ValueError, "K <=", "1000"):
+            self.rig.trace(group, make_plan, np.zeros((group.size, 1, 1000), np.int32))
+
+    def test_the_most_slots_that_the_heap_takes(self):
+        group = self.rig.group(heap_bytes=64 * 1024)
+        ids = contract.random_ids(group.size, tokens=2, slots=group._heaps.max_slots)
+        contract.Exchange(ids, hidden=40).check(self.rig, group, full=False)
+
+
+@pytest.fixture
+def native():
+    with host_kernels.in_place_of_cuda(), jax.default_device(jax.devices("cpu")[0]):
+        yield _native.load()
+
+
+@pytest.mark.parametrize(
+    ("ranks", "load", "why"),
+    [
+        (2, functools.partial(_native.load_module, "_not_built"), "without its kernels.*nvcc"),
+        (17, host_kernels.load, "each rank needs an SM, and 17 ranks share one GPU"),
+    ],
+)
+def test_auto_warns_once_and_cuda_raises(native, ranks, load, why):
+    with mock.patch.object(_native, "load", load), mock.patch.object(opening, "_warned", set()):
+        with pytest.warns(RuntimeWarning, match=why) as caught:
+            assert jax_ep.Group.local(ranks, "ep").backend == "xla"
+        assert caught[0].filename == __file__
+        with warnings.catch_warnings(action="error"):
+            assert jax_ep.Group.local(ranks, "ep").backend == "xla"
+        with pytest.raises(RuntimeError, match=why):
+            jax_ep.Group.local(ranks, "ep", backend="cuda")
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "stand_in", "why"),
+    [
+        (nodes, "why_no_rdma", lambda: "there is only Ethernet", "different machines.*Ethernet"),
+        (None, "has_rdma", lambda ordinal: False, "has no GPUDirect RDMA"),
+        (_native, "load_nvshmem", mock.Mock(side_effect=RuntimeError("no NVSHMEM")), "no NVSHMEM"),
+    ],
+)
+def test_machines_that_the_kernels_cannot_join_get_the_xla_backend(
+    native, owner, name, stand_in, why
+):
+    mesh = Mesh(np.array(jax.devices("cpu")[:4]).reshape(2, 2), ("dp", "ep"))
+    with (
+        mock.patch.object(nodes, "machine", side_effect=list("aabb" + "abab")),
+        mock.patch.object(nodes, "why_no_rdma", return_value=""),
+        mock.patch.object(owner or native, name, stand_in),
+    ):
+        with jax_ep.Group(mesh, "ep", **SMALL) as inside:
+            assert {link.transport for link in inside.describe()} == {"peer"}
+        with pytest.warns(RuntimeWarning, match=why):
+            across = jax_ep.Group(mesh, "dp", **SMALL)
+    assert across.backend == "xla"
+    assert [bool(re.search(why, link.reason)) for link in across.describe()] == [True] * 4
+
+
+def test_uneven_machines_need_a_recent_nvshmem():
+    nvshmem.check_machines([8, 8], (3, 4, 5))
+    nvshmem.check_machines([3, 8], (3, 9, 1))
+    with pytest.raises(_native.KernelsUnavailable, match=r"3 \+ 8 .* 3\.8\.0 .* 3\.9\.1"):
+        nvshmem.check_machines([3, 8], (3, 8, 0))
+
+
+def test_a_forgotten_group_is_freed_when_the_next_is_made(native):
+    gc.collect()
+    jax_ep.Group.local(1, "ep", **SMALL).close()
+    before = native.allocated_bytes()
+    for _ in range(3):
+        jax_ep.Group.local(2, "ep", **SMALL)
+        assert native.allocated_bytes() == before + 2 * 2**20
+    jax_ep.Group.local(1, "ep", **SMALL).close()
+    assert native.allocated_bytes() == before
+
+
+def test_a_program_lowered_without_devices_runs_on_the_group_made_later(native):
+    (rig,) = [rig for rig in rigs.REGISTRY if rig.name == "host_mesh"]
+    inputs = x, ids, weights = contract.layer_inputs(2)
+    with jax_ep.Group(rig.mesh(2).abstract_mesh, "ep", backend="cuda", **SMALL) as abstract:
+        program = jax.jit(rig.spmd(abstract, functools.partial(contract.layer, abstract)))
+        compiled = program.lower(*rig.put(abstract, inputs)).compile()
+        group = rig.new_group(2, **SMALL)
+    with group:
+        found = rig.call(group, compiled, *inputs)
+    contract.assert_close(found, oracle.layer(contract.layer_routes(ids), x, weights))
+
+
+def test_a_device_that_never_launches_is_named(native):
+    """The second device runs a program without the exchange, so the first waits at the gate."""
+    mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("ep",))
+    group = jax_ep.Group(mesh, "ep", timeout=0.5, **SMALL)
+
+    def only_rank_zero(ids):
+        def counts():
+            return jax_ep.make_plan(ids, group=group, num_experts=2).counts
+
+        return jax.lax.cond(jax.lax.axis_index("ep") == 0, counts, lambda: ids[0] + 7)
+
+    program = jax.shard_map(only_rank_zero, mesh=mesh, in_specs=jax.P("ep"), out_specs=jax.P("ep"))
+    assert jax.jit(program)(np.zeros((2, 1), np.int32)).tolist() == [0, 7]
+    with pytest.raises(RuntimeError, match="timeout waiting for rank 1 "), group:
+        pass

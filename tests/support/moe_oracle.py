@@ -1,0 +1,117 @@
+"""The layer in plain NumPy, one token and one expert at a time. It shares no code with the library.
+
+Values may be complex, for `oracle.derivative`; choices are made on their real parts.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+from tests.support import oracle
+
+
+@pytest.fixture
+def exact_matmuls():
+    """By default a GPU rounds float32 operands to ten bits."""
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+def sigmoid(x):
+    return 1 / (1 + np.exp(-x))
+
+
+def softmax(x):
+    powers = np.exp(x - x.real.max())
+    return powers / powers.sum()
+
+
+def silu(x):
+    return x * sigmoid(x)
+
+
+def best(values, count):
+    return np.argsort(-values.real, kind="stable")[:count]
+
+
+def route(logits, top_k, score="softmax", normalize=True, scale=1, groups=1, top_groups=1, bias=0):
+    """One token's ids, weights, and each expert's share of its scores."""
+    scores = softmax(logits) if score == "softmax" else sigmoid(logits)
+    choice = (scores + bias).real.reshape(groups, -1)
+    strength = np.sort(choice)[:, -2:].sum(1)
+    choice[best(strength, groups)[top_groups:]] = -np.inf
+    ids = best(choice.ravel(), top_k)
+    weights = scores[ids] / scores[ids].sum() if normalize else scores[ids]
+    return ids, scale * weights, scores / scores.sum()
+
+
+def route_all(logits, **router):
+    """ids, weights, load, balance loss and z-loss, for [N, E] logits."""
+    ids, weights, shares = map(
+        np.array, zip(*(route(row, **router) for row in logits), strict=True)
+    )
+    experts = logits.shape[1]
+    load = np.bincount(ids.ravel(), minlength=experts)
+    balance = experts * (load / load.sum() * shares.mean(0)).sum()
+    return ids, weights, load, balance, (np.log(np.exp(logits).sum(1)) ** 2).mean()
+
+
+def mix(x, ids, weights, expert, num_experts, weights_first=False):
+    """Each token's weighted sum of `expert(e, token)`, over its valid slots."""
+    out = np.zeros((*x.shape[:-1], len(expert(0, np.zeros(x.shape[-1])))), complex)
+    for slot in np.ndindex(ids.shape):
+        token, e, weight = slot[:-1], ids[slot], weights[slot]
+        if 0 <= e < num_experts:
+            out[token] += (
+                expert(e, weight * x[token]) if weights_first else weight * expert(e, x[token])
+            )
+    return out
+
+
+def network(p, x, activate):
+    h = np.tensordot(x, p["w_in"], 1) + p.get("b_in", 0)
+    return activate(*h) @ p["w_out"] + p.get("b_out", 0)
+
+
+def layer(p, x, mask, router, activate=lambda gate, up: silu(gate) * up, weights_first=False):
+    """`nn.MoE`'s output, load, balance loss and z-loss, from its state as a dict."""
+    tokens = x[mask]
+    logits = tokens @ p["router_kernel"] + p.get("router_bias", 0)
+    ids, weights, *stats = route_all(logits, **router, bias=p.get("selection_bias", 0))
+
+    def expert(e, token):
+        return network({name: w[e] for name, w in p["experts"].items()}, token, activate)
+
+    routed = tokens @ p["latent_in"] if "latent_in" in p else tokens
+    y = mix(routed, ids, weights, expert, logits.shape[1], weights_first)
+    y = y @ p["latent_out"] if "latent_out" in p else y
+    if "shared" in p:
+        gate = sigmoid(tokens @ p["shared_gate"]) if "shared_gate" in p else 1
+        y = y + gate * np.array([network(p["shared"], token, activate) for token in tokens])
+    out = np.zeros(x.shape, complex)
+    out[mask] = y
+    return out, *stats
+
+
+def assert_close(found, expected, tolerance=2e-5):
+    found, expected = np.asarray(found, np.float64), np.real(expected)
+    assert found.shape == expected.shape
+    limit = tolerance * np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=limit, equal_nan=False)
+
+
+def assert_gradients(loss, primals, gradients, tolerance=1e-4):
+    """Checks each leaf's gradient along two random directions, against `loss(primals)`."""
+    leaves, tree = jax.tree.flatten(jax.tree.map(oracle.widen, primals))
+    rng = np.random.default_rng(0)
+    for i, (path, gradient) in enumerate(jax.tree.leaves_with_path(gradients)):
+        gradient = np.asarray(gradient, np.float64)
+        assert np.isfinite(gradient).all(), path
+        for direction in rng.standard_normal((2, *gradient.shape)):
+            expected = oracle.derivative(
+                lambda leaf, i=i: loss(tree.unflatten([*leaves[:i], leaf, *leaves[i + 1 :]])),
+                [leaves[i]],
+                [direction],
+            )
+            error = abs((gradient * direction).sum() - expected)
+            assert error <= tolerance * np.linalg.norm(gradient), (path, error, expected)
