@@ -33,7 +33,7 @@ class FeedForward:
 
         return activate(h) @ params["w_out"]
 
-    def grouped(self, params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    def __call__(self, params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """With a leading axis of experts on each parameter. The tail may hold anything."""
         matmul = functools.partial(without_tails, group_sizes=group_sizes)
         # Gate and up are one matmul, so that the rows are read once and their gradient is no sum.

@@ -70,7 +70,7 @@ def step(layer: Layer) -> Callable[..., Any]:
 def library(case: Case, group: jax_ep.Group, capacity_factor: float | None) -> Layer:
     """What `moe` and `nn.MoE` run on each rank, after the router."""
     options = jax_ep.MoEOptions(capacity_factor=capacity_factor)
-    one_round = Round(group, case.experts, _NETWORK.grouped, options)
+    one_round = Round(group, case.experts, _NETWORK, options)
 
     def layer(ids: jax.Array, x: jax.Array, weights: jax.Array, params: Any) -> Any:
         shared = Partial(_NETWORK.dense, params["shared"], x) if "shared" in params else None
@@ -87,7 +87,7 @@ def plain(case: Case, ranks: Ranks) -> Layer:
 
     def layer(ids: jax.Array, x: jax.Array, weights: jax.Array, params: Any) -> Any:
         rows, plan = exchange.dispatch(x, ids)
-        rows = _NETWORK.grouped(params["experts"], rows, plan.counts)
+        rows = _NETWORK(params["experts"], rows, plan.counts)
         return _with_shared(exchange.combine(rows, plan, weights), params, x), jnp.int32(1)
 
     return layer

@@ -229,7 +229,7 @@ class MoE(nnx.Module):
         shared = None
         if "shared" in params:
             shared = Partial(self._shared, params["shared"], params.get("shared_gate"), x, real)
-        latent, experts = "latent_in" in params, self._network.grouped
+        latent, experts = "latent_in" in params, self._network
         y, stats = run_rounds(
             Round(self.group, self.num_experts, experts, self.options, unique_ids=True),
             (x @ params["latent_in"] if latent else x, routing.expert_ids, routing.weights),
