@@ -25,6 +25,7 @@ def dispatch(
     group: Group,
     num_experts: int,
     capacity: int | None = None,
+    capacity_factor: float | None = None,
     alignment: int = 1,
     mode: str = "auto",
     zero_tail: bool = True,
@@ -47,6 +48,9 @@ def dispatch(
       num_experts: the number of experts over all ranks.
       capacity: the number of rows. The default holds the worst case, so nothing drops. With
         less, the fullest experts lose their last rows, and the plan says which.
+      capacity_factor: sets the capacity instead, as a multiple of the rows that balanced routing
+        sends a rank, with room for `alignment`'s padding added. Above 4096 rows it is rounded up
+        to whole tiles of 128. It never exceeds the worst case, which `math.inf` asks for.
       alignment: each expert's group is padded with zero rows to a multiple of this.
       mode: "auto", "throughput" or "latency". Latency mode plans inside the dispatch's kernel,
         which is faster for few tokens. The result is the same.
@@ -59,7 +63,16 @@ def dispatch(
     """
     ids = checks.expert_ids(expert_ids)
     spec = _spec(
-        "dispatch", ids, group, num_experts, capacity, alignment, mode, zero_tail, unique_ids
+        "dispatch",
+        ids,
+        group,
+        num_experts,
+        capacity,
+        capacity_factor,
+        alignment,
+        mode,
+        zero_tail,
+        unique_ids,
     )
     payload = Payload(x, fp8, ids.shape)
     if _plans_in_dispatch(spec, *ids.shape):
@@ -79,6 +92,7 @@ def make_plan(
     group: Group,
     num_experts: int,
     capacity: int | None = None,
+    capacity_factor: float | None = None,
     alignment: int = 1,
     mode: str = "auto",
     zero_tail: bool = True,
@@ -87,7 +101,16 @@ def make_plan(
     """Returns the plan that `dispatch` would, and sends no tokens."""
     ids = checks.expert_ids(expert_ids)
     spec = _spec(
-        "make_plan", ids, group, num_experts, capacity, alignment, mode, zero_tail, unique_ids
+        "make_plan",
+        ids,
+        group,
+        num_experts,
+        capacity,
+        capacity_factor,
+        alignment,
+        mode,
+        zero_tail,
+        unique_ids,
     )
     return _named_plan(spec, primitives.plan(ids, spec))
 
@@ -131,6 +154,7 @@ def _spec(
     group: Any,
     num_experts: int,
     capacity: int | None,
+    capacity_factor: float | None,
     alignment: int,
     mode: str,
     zero_tail: bool,
@@ -146,8 +170,9 @@ def _spec(
     alignment = checks.integer("alignment", alignment, 1)
     tokens, slots = ids.shape
     group._check_slots(slots)
-    capacity = resolve_capacity(
+    rows = resolve_capacity(
         capacity,
+        capacity_factor=capacity_factor,
         num_ranks=group.size,
         tokens=tokens,
         slots=slots,
@@ -156,7 +181,9 @@ def _spec(
         unique_ids=unique_ids,
     )
     mode = checks.choice("mode", mode, ("auto", "throughput", "latency"))
-    return Spec(group, num_experts, capacity, alignment, mode, checks.flag("zero_tail", zero_tail))
+    zero_tail = checks.flag("zero_tail", zero_tail)
+    default = capacity is None and capacity_factor is None
+    return Spec(group, num_experts, rows, alignment, mode, zero_tail, default_capacity=default)
 
 
 def _named_plan(spec: Spec, arrays: list[jax.Array]) -> Plan:

@@ -33,6 +33,7 @@ def estimate_memory(
     slots: int,
     dtype: DTypeLike,
     capacity: int | None = None,
+    capacity_factor: float | None = None,
     alignment: int = 1,
     unique_ids: bool = False,
     heap_bytes: int | None = None,
@@ -51,6 +52,7 @@ def estimate_memory(
     row_bytes = checks.integer("hidden", hidden, 1) * jnp.dtype(dtype).itemsize
     capacity = resolve_capacity(
         capacity,
+        capacity_factor=capacity_factor,
         num_ranks=num_ranks,
         tokens=tokens,
         slots=slots,

@@ -15,6 +15,7 @@ from jax_ep._common.quantization import FP8, Quantized
 from jax_ep._common.tracing import vary_together
 from jax_ep._exchange import primitives
 from jax_ep._exchange.spec import MAX_ARRAYS, ROWS_NAME, Cast, PayloadSpec, Routes, Spec
+from jax_ep._exchange.tail import warn_of_large_tail
 
 
 @jax.tree_util.register_dataclass
@@ -69,6 +70,7 @@ class Payload:
 
     def rows(self, results: Sequence[jax.Array], routes: Routes, spec: Spec) -> Any:
         """The results, in the form of what was sent."""
+        warn_of_large_tail(spec, routes.rows.size, results)
         stream = (checkpoint_name(result, ROWS_NAME) for result in results)
         rows = tuple(
             _rows(item, self._fp8 if i == 0 else None, stream, routes, spec)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ OUTPUT_NAME = "jax_ep_output"
 
 PLAN_ARRAYS = 7  # as in plan_types
 MAX_ARRAYS = 6  # in one dispatch; kMaxArrays in csrc
+# The matmul kernels copy rows that do not come in whole tiles, which matters beyond a few rows.
+_TILE, _FEW_ROWS = 128, 4096
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +36,8 @@ class Spec:
     mode: str
     zero_tail: bool
     overlapped: bool = False  # set by `overlap`, for one exchange and its derivatives
+    # Only a warning reads this, so plans that differ in nothing else are of one type.
+    default_capacity: bool = dataclasses.field(default=False, compare=False)
 
     @property
     def local_experts(self) -> int:
@@ -119,8 +124,9 @@ def resolve_capacity(
     num_experts: int,
     alignment: int,
     unique_ids: bool,
+    capacity_factor: float | None = None,
 ) -> int:
-    """Checks the capacity, or gives the one that drops nothing."""
+    """Checks the capacity, or gives the factor's, or with neither the one that drops nothing."""
     local_experts = experts_per_rank(num_experts, num_ranks)
     worst = worst_case_rows(num_ranks * tokens, slots, local_experts, alignment)
     if worst > checks.INT32_MAX:
@@ -129,7 +135,22 @@ def resolve_capacity(
             f"(R={num_ranks}, T={tokens}, K={slots}, alignment={alignment}). Use fewer tokens."
         )
     if checks.flag("unique_ids", unique_ids):
-        slots = min(slots, local_experts)
-    if capacity is None:
-        return worst_case_rows(num_ranks * tokens, slots, local_experts, alignment)
-    return checks.integer("capacity", capacity, 0)
+        distinct = min(slots, local_experts)
+        worst = worst_case_rows(num_ranks * tokens, distinct, local_experts, alignment)
+    if capacity is not None:
+        if capacity_factor is not None:
+            raise ValueError(
+                f"expected capacity or capacity_factor, found both ({capacity} and "
+                f"{capacity_factor}). Leave one out."
+            )
+        return checks.integer("capacity", capacity, 0)
+    if capacity_factor is None or (
+        isinstance(capacity_factor, float) and capacity_factor == math.inf
+    ):
+        return worst
+    checks.positive("capacity_factor", capacity_factor)
+    wanted = float(capacity_factor) * num_ranks * tokens * slots * local_experts / num_experts
+    rows = math.ceil(min(wanted, worst))
+    if rows > _FEW_ROWS:
+        rows += -rows % _TILE
+    return min(worst, worst_case_rows(rows, 1, local_experts, alignment))

@@ -1,9 +1,16 @@
 """The default capacity, and which slots drop when there is less."""
 
+import math
+import threading
+from unittest import mock
+
+import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jax_ep
+from jax_ep._exchange import tail
 from tests.support import contract, oracle, rigs
 from tests.support.contract import Exchange
 
@@ -72,3 +79,63 @@ class CapacityTest(parameterized.TestCase):
         group = self.rig.group()
         case = Exchange(contract.random_ids(group.size), capacity=1001)
         self.assertEqual(case.check(self.rig, group, full=False)["rows"].shape[1], 1001)
+
+
+def _rows(call="dispatch", tokens=100, hidden=8, num_experts=64, **options):
+    """The rows that each of eight ranks gets, with K = 4."""
+
+    def rank(x, ids):
+        if call == "dispatch":
+            return jax_ep.dispatch(x, ids, group=group, num_experts=num_experts, **options)[0]
+        plan = jax_ep.make_plan(ids, group=group, num_experts=num_experts, **options)
+        return jax_ep.redispatch(x, plan)
+
+    x = jax.ShapeDtypeStruct((8, tokens, hidden), contract.BF16)
+    ids = jax.ShapeDtypeStruct((8, tokens, 4), np.int32)
+    with jax_ep.Group.local(8, "ep", backend="xla") as group:
+        return jax.eval_shape(jax.vmap(rank, axis_name="ep"), x, ids).shape[1]
+
+
+@pytest.mark.parametrize("call", ["dispatch", "make_plan"])
+@pytest.mark.parametrize(
+    "options, rows",
+    [
+        ({"capacity_factor": 1.25}, 500),
+        ({"capacity_factor": 1, "alignment": 16}, 528),  # 8 groups may each need 15 rows more
+        ({"capacity_factor": 1, "num_experts": 4}, 800),  # half of the ranks hold all experts
+        ({"capacity_factor": 1.25, "tokens": 1000}, 5120),
+        ({"capacity_factor": 1.25, "tokens": 0}, 0),
+        ({"capacity_factor": 1e308}, 3200),
+        ({"capacity_factor": math.inf}, 3200),
+        ({"capacity_factor": 7, "num_experts": 8, "unique_ids": True}, 800),
+    ],
+)
+def test_capacity_factor(call, options, rows):
+    assert _rows(call, **options) == rows
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({"capacity_factor": 1.5, "capacity": 9}, "found both"),
+        ({"capacity_factor": 0}, "above 0"),
+        ({"capacity_factor": math.nan}, "above 0"),
+        ({"capacity_factor": "1.5"}, "static number"),
+    ],
+)
+def test_bad_capacity_factor(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        _rows(**options)
+
+
+@pytest.mark.parametrize("call", ["dispatch", "make_plan"])
+def test_a_large_default_tail_is_warned_of_once(call):
+    large = {"tokens": 4096, "hidden": 7168}
+    with mock.patch.object(tail, "_warned", threading.Event()):
+        # Warnings are errors here.
+        _rows(call, tokens=4096, hidden=4096)  # 0.875 GiB
+        _rows(call, **large, capacity_factor=math.inf)
+        _rows(call, **large, capacity=8 * 4096 * 4)
+        with pytest.warns(UserWarning, match=r"1\.5 GiB on each rank.*capacity_factor=1\.25"):
+            _rows(call, **large)
+        _rows(call, **large)
