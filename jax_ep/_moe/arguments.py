@@ -78,7 +78,7 @@ def parameters(
             jnp.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1)) if missing > 0 else array
         )
 
-    specs = jax.tree.broadcast(P(group._axis) if specs is None else specs, params)
+    specs = jax.tree.broadcast(specs, params)
     return jax.tree.map_with_path(checked, params, specs), specs
 
 

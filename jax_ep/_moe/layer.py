@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -16,6 +17,7 @@ from jax_ep._common import axes as _axes
 from jax_ep._common import checks
 from jax_ep._common.axes import Axes
 from jax_ep._exchange.spec import OUTPUT_NAME
+from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._moe import arguments, dropless
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Experts, Round
@@ -39,6 +41,9 @@ class MoEStats:
     load: jax.Array
     dropped: jax.Array
     rounds: jax.Array
+
+
+Routed = Callable[..., tuple[jax.Array, MoEStats]]
 
 
 def moe(
@@ -100,16 +105,56 @@ def moe(
             "Call moe(x, expert_ids, weights, experts, params, ...)."
         )
     tokens = arguments.tokens(x, expert_ids, weights)
-    params, specs = arguments.parameters(params, param_specs, group, num_experts, placement)
-    experts = arguments.checked_experts(experts)
+    if not isinstance(experts, FeedForward):
+        experts = arguments.checked_experts(experts)
     one_round = Round(group, num_experts, experts, options, alignment, zero_tail)
+    specs = {"experts": P(group._axis) if param_specs is None else param_specs}
+    return Layer(one_round)(tokens, {"experts": params}, specs, placement)
 
-    def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, MoEStats]:
-        params, placement = given
-        return run_rounds(one_round, tokens, params, placement, specs, axes)
 
-    whole = jax.tree.map(lambda _: P(), placement)
-    return Sharded(on_rank, group, (specs, whole), options.token_spec)(tokens, (params, placement))
+def _experts_alone(routed: Routed, tokens: Any, *_: Any) -> tuple[jax.Array, MoEStats]:
+    return routed(tokens)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """The one way through the layer, for `moe` and `nn.MoE`.
+
+    `body(routed, tokens, params, axes)` is what a rank does with its [T, ...] tokens, around
+    `routed((x, ids, weights), beside=None)`, which runs the experts. It gives [T, H], and
+    statistics over `axes`. Equal layers may share a trace, so it must hold no array.
+    """
+
+    one_round: Round
+    body: Callable[[Routed, Any, Any, Axes], tuple[jax.Array, Any]] = _experts_alone
+
+    def __call__(
+        self,
+        tokens: Sequence[jax.Array],
+        params: dict[str, Any],
+        specs: dict[str, Any],
+        placement: Placement | None,
+    ) -> tuple[jax.Array, Any]:
+        """Takes [..., N] tokens, x first. `params["experts"]` is for the experts."""
+        group, num_experts = self.one_round.group, self.one_round.num_experts
+        experts, expert_specs = arguments.parameters(
+            params["experts"], specs["experts"], group, num_experts, placement
+        )
+        params, specs = params | {"experts": experts}, specs | {"experts": expert_specs}
+
+        def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, Any]:
+            params, placement = given
+
+            def routed(slots: Any, beside: Partial | None = None) -> tuple[jax.Array, MoEStats]:
+                return run_rounds(
+                    self.one_round, slots, params["experts"], placement, expert_specs, axes, beside
+                )
+
+            return self.body(routed, tokens, params, axes)
+
+        whole = jax.tree.map(lambda _: P(), placement)
+        sharded = Sharded(on_rank, group, (specs, whole), self.one_round.options.token_spec)
+        return sharded(tokens, (params, placement))
 
 
 def run_rounds(

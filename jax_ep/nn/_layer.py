@@ -15,11 +15,10 @@ from jax_ep._common import checks
 from jax_ep._common.axes import Axes
 from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._moe import arguments
-from jax_ep._moe.layer import MoEStats, run_rounds
+from jax_ep._moe.layer import Layer, MoEStats, Routed
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Round
 from jax_ep._moe.router import Router, token_mask
-from jax_ep._moe.sharding import Sharded
 from jax_ep._placement import Placement
 from jax_ep._runtime.group import Group
 from jax_ep.nn import _settings as settings
@@ -182,17 +181,11 @@ class MoE(nnx.Module):
             # Before FSDP gathers them.
             params[name] = jax.tree.map(lambda array: array.astype(dtype), params[name])
         specs = _specs(dataclasses.replace(self._factory, fsdp_axis=None), params)
-        arguments.parameters(
-            params["experts"], specs["experts"], self.group, self.num_experts, placement
+        one_round = Round(
+            self.group, self.num_experts, self._network, self.options, unique_ids=True
         )
-
-        def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, Stats]:
-            (x, real), (params, placement) = tokens, given
-            return self._on_rank(x, real, params, placement, specs, dtype, axes)
-
-        whole = jax.tree.map(lambda _: P(), placement)
-        sharded = Sharded(on_rank, self.group, (specs, whole), self.options.token_spec)
-        return sharded([x, token_mask(mask, x)[..., None]], (params, placement))
+        layer = Layer(one_round, _Body(self.router, self._network, dtype))
+        return layer([x, token_mask(mask, x)[..., None]], params, specs, placement)
 
     def update_bias(self, load: ArrayLike, rate: ArrayLike = 1e-3) -> None:
         """Applies `Router.update_bias` to the selection bias. Call it once for each step."""
@@ -210,33 +203,31 @@ class MoE(nnx.Module):
         stack = [None] * (len(self.router_kernel.shape) - 2)
         return jax.tree.map(lambda spec: P(*stack, *spec), _specs(self._factory, nnx.state(self)))
 
-    def _on_rank(
-        self,
-        x: jax.Array,
-        real: jax.Array,
-        params: dict[str, Any],
-        placement: Placement | None,
-        specs: dict[str, Any],
-        dtype: jnp.dtype,
-        axes: Axes,
+
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    """What one rank does around its routed experts."""
+
+    router: Router
+    network: FeedForward
+    dtype: jnp.dtype
+
+    def __call__(
+        self, routed: Routed, tokens: Any, params: dict[str, Any], axes: Axes
     ) -> tuple[jax.Array, Stats]:
+        x, real = tokens
         x = jnp.where(real, x, 0)
         with jax.named_scope("router"):
             logits = _exact_dot(x, params["router_kernel"]) + params.get("router_bias", 0)
             bias = params.get("selection_bias")
             routing = self.router(logits, bias=bias, mask=real[:, 0], axis_name=axes)
-        x = x.astype(dtype)
+        x = x.astype(self.dtype)
         shared = None
         if "shared" in params:
             shared = Partial(self._shared, params["shared"], params.get("shared_gate"), x, real)
-        latent, experts = "latent_in" in params, self._network
-        y, stats = run_rounds(
-            Round(self.group, self.num_experts, experts, self.options, unique_ids=True),
+        latent = "latent_in" in params
+        y, stats = routed(
             (x @ params["latent_in"] if latent else x, routing.expert_ids, routing.weights),
-            params["experts"],
-            placement,
-            specs["experts"],
-            axes,
             None if latent else shared,
         )
         if latent:
@@ -247,7 +238,7 @@ class MoE(nnx.Module):
         self, params: Any, gate: jax.Array | None, x: jax.Array, real: jax.Array
     ) -> jax.Array:
         with jax.named_scope("shared_expert"):
-            y = self._network.dense(params, x)
+            y = self.network.dense(params, x)
             if gate is not None:
                 y *= jax.nn.sigmoid(_exact_dot(x, gate)).astype(y.dtype)
             return jnp.where(real, y, 0)
