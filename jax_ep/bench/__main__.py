@@ -10,11 +10,11 @@ import jax
 
 from jax_ep import launch
 from jax_ep.bench import _flags, _report, _timing
+from jax_ep.bench._baseline import Plain
 from jax_ep.bench._case import Case
 from jax_ep.bench._library import Library
 from jax_ep.bench._loop import MOST_TOKENS
 from jax_ep.bench._measure import DIRECTIONS, FP8_OPS, Measurer, Outcome
-from jax_ep.bench._plain import Plain
 from jax_ep.bench._ranks import Ranks, smallest
 from jax_ep.bench._reference import Reference
 from jax_ep.bench._routing import InputError

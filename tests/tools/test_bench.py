@@ -14,13 +14,14 @@ from jax import lax
 
 import jax_ep
 from jax_ep.bench import __main__ as cli
-from jax_ep.bench import _exchange, _loop, _measure, _routing, _timing, summary
+from jax_ep.bench import _loop, _measure, _routing, _timing, summary
+from jax_ep.bench._baseline import Plain, links
 from jax_ep.bench._case import Case
 from jax_ep.bench._library import Library
-from jax_ep.bench._plain import Plain
 from jax_ep.bench._ranks import Ranks
 from jax_ep.bench._reference import MismatchError, Reference
 from tests.support import host_kernels
+from tests.support.ragged import ragged_all_to_all
 
 GRANITE = str(Path(__file__).parents[1] / "data" / "granite_routing.npz")
 SMALL = ["--tokens", "9", "--hidden", "20"]
@@ -246,24 +247,11 @@ def test_running_out_of_memory_costs_only_its_row(bench, monkeypatch, foreseen):
     assert [r["status"] for r in run["cases"][0]["results"]] == ["out of memory", "ok"]
 
 
-def ragged_all_to_all(operand, output, offsets, sizes, remote_offsets, received, *, axis_name):
-    """What `lax.ragged_all_to_all` is documented to do, in operations that CPUs have."""
-    operands = lax.all_gather(operand, axis_name)
-    offsets, sizes, targets = (
-        lax.all_to_all(a, axis_name, 0, 0) for a in (offsets, sizes, remote_offsets)
-    )
-    for source, rows in enumerate(operands):
-        index = jnp.arange(len(output)) - targets[source]
-        inside = (index >= 0) & (index < sizes[source]) & (sizes[source] == received[source])
-        output = jnp.where(inside[:, None], rows[offsets[source] + index], output)
-    return output
-
-
 def test_the_ragged_baseline(monkeypatch):
     routing = _routing.draw(3, 9, 7, 2, skewed=True)
     case, ranks = Case(None, 3, 9, 20, 7, 2, np.dtype(np.float16), routing), Ranks(3)
     reference, plain = Reference(case, ranks), Plain(case, ranks)
-    plain._exchange = _exchange.Ragged()
+    plain._exchange = links.Ragged()
     traced = ranks.jit(plain.dispatch).trace(reference.x(), reference.expert_ids)
     assert "ragged_all_to_all" in traced.lower(lowering_platforms=("cuda",)).as_text()
 

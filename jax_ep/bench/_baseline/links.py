@@ -38,19 +38,20 @@ def starts(sizes: jax.Array, axis: int = 0) -> jax.Array:
     return jnp.cumsum(sizes, axis, dtype=sizes.dtype) - sizes
 
 
+def link_copy(rows: jax.Array) -> jax.Array:
+    # XLA would otherwise drop the copy and fuse both sorts into one gather, as no link allows.
+    one = lax.optimization_barrier(jnp.ones((), rows.dtype))
+    return lax.optimization_barrier(lax.optimization_barrier(rows) * one)
+
+
 class Copy:
     """For ranks on one device: one copy of exactly the rows that are sent stands for the link."""
 
     def send(self, sorted_rows: jax.Array, routes: Routes) -> jax.Array:
-        return self._read(self._copy(sorted_rows), routes.source, routes.position)
+        return self._read(link_copy(sorted_rows), routes.source, routes.position)
 
     def fetch(self, rows: jax.Array, routes: Routes) -> jax.Array:
-        return self._copy(self._read(rows, routes.destination, routes.row))
-
-    def _copy(self, rows: jax.Array) -> jax.Array:
-        # XLA would otherwise drop the copy and fuse both sorts into one gather, as no link allows.
-        one = lax.optimization_barrier(jnp.ones((), rows.dtype))
-        return lax.optimization_barrier(lax.optimization_barrier(rows) * one)
+        return link_copy(self._read(rows, routes.destination, routes.row))
 
     def _read(self, rows: jax.Array, rank: jax.Array, index: jax.Array) -> jax.Array:
         everyone = lax.all_gather(rows, AXIS, tiled=True)  # under vmap, only a reshape

@@ -7,9 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jax_ep.bench import _exchange
+from jax_ep.bench._baseline.links import Copy, Exchange, Padded, Ragged, Routes, starts, take
 from jax_ep.bench._case import Case
-from jax_ep.bench._exchange import Exchange, Routes, starts, take
 from jax_ep.bench._ranks import AXIS, Ranks
 
 
@@ -27,11 +26,11 @@ class Plain:
         self._case = case
         self._exchange: Exchange
         if ranks.mesh is None:
-            self._exchange = _exchange.Copy()
+            self._exchange = Copy()
         elif ranks.platform == "cpu":
-            self._exchange = _exchange.Padded(int(case.traffic.max()))
+            self._exchange = Padded(int(case.traffic.max()))
         else:
-            self._exchange = _exchange.Ragged()
+            self._exchange = Ragged()
 
     def dispatch(self, x: jax.Array, expert_ids: jax.Array) -> tuple[jax.Array, _Plan]:
         plan = _make_plan(self._case, expert_ids)
