@@ -15,9 +15,13 @@ E4M3 = jnp.dtype(jnp.float8_e4m3fn)
 class FP8:
     """Asks a dispatch to send its (first) array as FP8.
 
-    A value comes back within 2**-4 of its magnitude plus 2**-17 of its block's largest, before it
-    is rounded to x's dtype. Magnitudes below 2**-126 may come back as zero. A block with a NaN or
-    an infinity comes back as all NaN. Gradients pass straight through, unquantised.
+    The array crosses as e4m3, with a float32 scale for each block of 128 columns (the last may be
+    shorter), and counts as two of a call's six arrays. `Quantized` tokens are sent bit for bit
+    without this option; with `FP8()` they arrive in their carrier's dtype, or in bfloat16.
+
+    A value comes back within `2**-4` of its magnitude plus `2**-17` of its block's largest, before
+    it is rounded to x's dtype. Magnitudes below `2**-126` may come back as zero. A block with a NaN
+    or an infinity comes back as all NaN. Gradients pass straight through, unquantised.
 
     Attributes:
       dequantize: True gives rows in x's dtype; False gives `Quantized` rows, for an FP8 matmul.
@@ -35,7 +39,7 @@ class FP8:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Quantized:
-    """Tokens or rows in FP8. Channel c of row n is `values[n, c] * scales[n, c // 128]`.
+    """Tokens or rows in FP8. Column c of row n is `values[n, c] * scales[n, c // 128]`.
 
     Attributes:
       values: float8_e4m3fn[N, H].

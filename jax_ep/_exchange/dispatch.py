@@ -35,10 +35,12 @@ def dispatch(
     """Sends each token to the ranks of its experts, and lays the rows out in expert order.
 
     Expert e lives on rank e // L, with L = ceil(num_experts / group.size). Rows are ordered by
-    local expert, source rank, token and slot. With two ranks and four experts::
+    local expert, source rank, token and slot. With two ranks and four experts:
 
-      rank 0: x = [a, b], expert_ids = [[0, 2], [1, 0]]  ->  rows = [a, b, b, c], counts = [2, 2]
-      rank 1: x = [c, d], expert_ids = [[3, 1], [2, -1]] ->  rows = [a, d, c],    counts = [2, 1]
+    ```text
+    rank 0: x = [a, b], expert_ids = [[0, 2], [1, 0]]  ->  rows = [a, b, b, c], counts = [2, 2]
+    rank 1: x = [c, d], expert_ids = [[3, 1], [2, -1]] ->  rows = [a, d, c],    counts = [2, 1]
+    ```
 
     Args:
       x: [T, H] in bfloat16, float16 or float32: this rank's tokens. Also `Quantized` tokens, or

@@ -21,6 +21,10 @@ def dispatch_layout(expert_ids: ArrayLike, num_experts: int, num_ranks: int) -> 
 
     A token counts once per rank: choices on ranks 3, 3, 4 go to ranks {3, 4}. An expert counts
     every slot that names it. Ids outside [0, num_experts) count nowhere.
+
+    Returns:
+      A named tuple of `token_in_rank` (bool[T, R]), `tokens_per_rank` (int32[R]) and
+      `tokens_per_expert` (int32[E]).
     """
     ids = checks.expert_ids(expert_ids)
     num_experts = checks.integer("num_experts", num_experts, 1)

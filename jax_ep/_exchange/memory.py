@@ -44,6 +44,10 @@ def estimate_memory(
     `tokens`, `hidden` and `slots` are T, H and K; the other arguments are those of `Group` and
     `dispatch`. Every figure is exact, except the xla backend's scratch, which XLA decides: the
     estimate is the all-gathered tokens, or a combine's partial sums, sent and received.
+
+    Returns:
+      A named tuple of bytes: the `heap`, which lies outside JAX's pool, the `rows`, the `plan` and
+      a call's `scratch`. `total` is their sum. The driver rounds a device's heaps up to 2 MiB.
     """
     num_ranks = checks.integer("num_ranks", num_ranks, 1)
     tokens = checks.integer("tokens", tokens, 0)

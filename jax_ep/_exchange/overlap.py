@@ -19,12 +19,14 @@ B = TypeVar("B")
 def overlap(exchange: Callable[[], A], compute: Callable[[], B]) -> tuple[A, B]:
     """Returns `(exchange(), compute())`, and runs the two at the same time, also backward.
 
-    While one micro-batch's rows are with their experts, the next one's can travel::
+    While one micro-batch's rows are with their experts, the next one's can travel:
 
-      (rows_b, plan_b), out_a = jax_ep.overlap(
-          lambda: jax_ep.dispatch(x_b, ids_b, group=group, num_experts=E),
-          lambda: jax_ep.grouped_matmul(rows_a, w, plan_a.group_sizes),
-      )
+    ```python
+    (rows_b, plan_b), out_a = jax_ep.overlap(
+        lambda: jax_ep.dispatch(x_b, ids_b, group=group, num_experts=E),
+        lambda: jax_ep.grouped_matmul(rows_a, w, plan_a.group_sizes),
+    )
+    ```
 
     Args:
       exchange: calls `dispatch`, `redispatch` or `combine`, not inside a further `jit`, on a group

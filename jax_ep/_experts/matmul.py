@@ -30,7 +30,7 @@ def grouped_matmul(
     Rows after the last group are ignored, NaN or not, forward and in both gradients. An expert
     with no rows gets a zero weight gradient. There is no communication, so this also works
     outside `shard_map` and `vmap`, on arrays that are not split over an explicit mesh axis.
-    docs/grouped-matmul.md says which kernel runs on which device.
+    The guide's page on experts says which kernel runs on which device.
 
     Example:
         >>> rows = jnp.array([[1.0], [2.0], [3.0], [jnp.nan]])

@@ -64,12 +64,14 @@ def moe(
     """Gives each token the weighted sum of its experts' outputs. By default nothing is dropped.
 
     Call it on global arrays, or on one rank's inside a `shard_map` or `vmap` over the group.
-    Call it under `jit`, since every eager call compiles again::
+    Call it under `jit`, since every eager call compiles again:
 
-      def experts(w, rows, group_sizes):
-          return jax_ep.grouped_matmul(rows, w, group_sizes)
+    ```python
+    def experts(w, rows, group_sizes):
+        return jax_ep.grouped_matmul(rows, w, group_sizes)
 
-      y, stats = jax_ep.moe(x, expert_ids, weights, experts, w, group=group, num_experts=len(w))
+    y, stats = jax_ep.moe(x, expert_ids, weights, experts, w, group=group, num_experts=len(w))
+    ```
 
     Args:
       x: [..., H] in bfloat16, float16 or float32.

@@ -27,11 +27,13 @@ class Placement:
 
     Each rank is the home of L experts and has `spare` more replicas. Parameters and optimiser
     state exist only at home, as [R·L, ...] in the order of `experts[:, :L]`. Placements with the
-    same E, R and `spare` have the same shapes, so one compiled program serves them all::
+    same E, R and `spare` have the same shapes, so one compiled program serves them all:
 
-      ids = placement.route(expert_ids, group=group)
-      rows, plan = dispatch(x, ids, group=group, num_experts=placement.num_replicas)
-      rows = grouped_matmul(rows, placement.replicate(w, group=group), plan.group_sizes)
+    ```python
+    ids = placement.route(expert_ids, group=group)
+    rows, plan = dispatch(x, ids, group=group, num_experts=placement.num_replicas)
+    rows = grouped_matmul(rows, placement.replicate(w, group=group), plan.group_sizes)
+    ```
 
     Attributes:
       experts: int32[R, L + spare], the expert of each replica. It is -1 for an unused spare, and

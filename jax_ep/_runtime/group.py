@@ -29,10 +29,14 @@ class Group:
 
     Each slice of the mesh's other axes is an independent group. With several processes, all that
     have a device in the mesh must make their groups, and close them, in the same order. A group
-    compares and hashes by identity, and a copy of it is the group itself.
+    compares and hashes by identity, and a copy of it is the group itself, so a Flax module can hold
+    one. A `with` block checks the group and then closes it. One that is no longer referenced is
+    freed when the next is made.
 
     Args:
       mesh: the devices. An `AbstractMesh` gives a group that can be lowered but not run.
+        Such a program, like one from JAX's persistent cache, runs in a process that makes the
+        same groups in the same order.
       axis: the name of a mesh axis, or a tuple of names, major first.
       backend: "cuda" for the kernels, "xla" for JAX's collectives, or "auto" for the kernels
         where they can run. On GPUs where they cannot, "auto" warns once and "cuda" raises.
@@ -40,7 +44,7 @@ class Group:
         of any size stream through it.
       timeout: the seconds that a rank waits for another on the cuda backend.
       sms: the most SMs that a rank's kernels take. By default 32, and with `overlap` no more than
-        leaves three quarters of the GPU free.
+        leaves three quarters of the GPU free. Ranks that share a GPU get at most an equal share.
       overlap: runs the cuda backend's exchanges on a stream of their own, so that
         `jax_ep.overlap` and the layer can run a computation beside them.
     """
@@ -138,6 +142,9 @@ class Group:
 
         Returns:
           Named tuples (rank, peer, seconds), summed since the group was made.
+
+        Raises:
+          ValueError: on the xla backend, which does not measure its waits.
         """
         if self._heaps is None:
             raise ValueError(

@@ -27,9 +27,11 @@ def make_mesh(
 
     As many rows as possible lie inside one node. The other devices are packed into rows of few
     nodes, with a node's ranks side by side. A node is a machine, a label in `JAX_EP_NODES`, or a
-    TPU slice. With nodes a, b and c of 3, 8 and 1 devices::
+    TPU slice. With nodes a, b and c of 3, 8 and 1 devices:
 
-      make_mesh(4)  ->  [[a0, a1, a2, c0], [b0, b1, b2, b3], [b4, b5, b6, b7]]
+    ```text
+    make_mesh(4)  ->  [[a0, a1, a2, c0], [b0, b1, b2, b3], [b4, b5, b6, b7]]
+    ```
 
     If the devices are CPUs or GPUs of several processes, every process of the job must make this
     call, at the same place among its groups. Each waits ten minutes for the others, and all get
