@@ -1,20 +1,20 @@
 """Runs the benchmark."""
 
 import argparse
-import json
 import math
+import statistics
 import sys
 from collections.abc import Iterator
 
 import jax
 
 from jax_ep import launch
-from jax_ep.bench import _flags, _report, _timing
+from jax_ep.bench import _flags, _output, _report, _timing
 from jax_ep.bench._baseline import Plain
 from jax_ep.bench._case import Case
 from jax_ep.bench._library import Library
 from jax_ep.bench._loop import MOST_TOKENS
-from jax_ep.bench._measure import DIRECTIONS, FP8_OPS, Measurer, Outcome
+from jax_ep.bench._measure import DIRECTIONS, PLAIN_OPS, USUAL_OPS, Measurer, Outcome
 from jax_ep.bench._ranks import Ranks, smallest
 from jax_ep.bench._reference import Reference
 from jax_ep.bench._routing import InputError
@@ -25,12 +25,14 @@ def _outcomes(
 ) -> Iterator[tuple[str, str | None, str, Outcome]]:
     """Each row's implementation, mode, operation and outcome."""
     reference = Reference(case, ranks)
-    ops = [op for op in DIRECTIONS if op in (args.op or DIRECTIONS)]
+    ops = [op for op in DIRECTIONS if op in (args.op or USUAL_OPS)]
     looped = case.tokens <= MOST_TOKENS if args.method == "auto" else args.method == "loop"
     for name in dict.fromkeys(args.impl or _flags.IMPLEMENTATIONS):
         if name == "plain":
             measurer = Measurer(Plain(case, ranks), reference, ranks, sharing)
-            yield from ((name, None, op, measurer.measure(op)) for op in ops if op not in FP8_OPS)
+            yield from ((name, None, op, measurer.measure(op)) for op in ops if op in PLAIN_OPS)
+            if ranks.mesh is None:
+                yield name, None, "link-copy", measurer.measure("link-copy")
             continue
         try:
             group = ranks.group(backend=name, heap_bytes=args.heap_bytes, sms=args.sms)
@@ -53,10 +55,7 @@ def _run(args: argparse.Namespace) -> int:
     ranks = Ranks(_flags.rank_count(args, recorded))
     cases = _flags.cases(args, recorded, ranks.count)
     leader = jax.process_index() == 0
-
-    def show(text: str) -> None:
-        if leader:
-            print(text, file=sys.stderr if args.json else sys.stdout, flush=True)
+    output = _output.Output(args, leader)
 
     # Only the process that reports measures the copy, and before the first collective. The others
     # then wait on the host for it to connect, which leaves a shared GPU idle.
@@ -65,19 +64,23 @@ def _run(args: argparse.Namespace) -> int:
     options = {name: getattr(args, name) for name in ("dtype", "heap_bytes", "sms", "routing")}
     options["layer"] = None if recorded is None else args.layer or 0
     run = _report.run_record(ranks, sharing, copy_rate, options)
-    show(_report.run_text(run))
+    output.show(_report.run_text(run))
     failures = []
     for case in cases:
         record = _report.case_record(run, case)
         run["cases"].append(record)
-        show(_report.case_text(run, record))
+        output.show(_report.case_text(run, record))
         for name, mode, op, outcome in _outcomes(args, case, ranks, sharing):
-            record["results"].append(_report.result_record(record, name, mode, op, outcome))
-            show(_report.result_text(record["results"][-1]))
+            if op == "link-copy":
+                if outcome.seconds:
+                    record["link_copy_us"] = 1e6 * statistics.median(outcome.seconds)
+                output.show(_report.link_copy_text(record))
+            else:
+                record["results"].append(_report.result_record(record, name, mode, op, outcome))
+                output.show(_report.result_text(record["results"][-1]))
             if outcome.status == "wrong" or (outcome.status == "unavailable" and args.impl):
                 failures.append(f"FAILED: {name} {op} is {outcome.status}: {outcome.detail}")
-    if leader and args.json:
-        print(json.dumps(run), flush=True)
+    output.finish(run)
     if leader and failures:
         print(*failures, sep="\n", file=sys.stderr, flush=True)
     smallest(0)  # a barrier: no process may fail, and so end the job, before the report is out

@@ -2,12 +2,14 @@
 
 import dataclasses
 import functools
-import math
 from typing import NamedTuple
 
 import numpy as np
 
+from jax_ep._exchange.spec import resolve_capacity
 from jax_ep.bench._routing import Routing
+
+CAPACITY_FACTOR = 1.25  # as the manual teaches
 
 
 class Shape(NamedTuple):
@@ -61,12 +63,25 @@ class Case:
 
     @property
     def usual_capacity(self) -> int:
-        return math.ceil(1.25 * self.tokens * self.slots)
+        return resolve_capacity(
+            None,
+            capacity_factor=CAPACITY_FACTOR,
+            num_ranks=self.ranks,
+            tokens=self.tokens,
+            slots=self.slots,
+            num_experts=self.experts,
+            alignment=1,
+            unique_ids=False,
+        )
 
     @property
     def capacity(self) -> int:
         """Enough for the fullest rank, so that no implementation saves time by dropping."""
         return max(self.usual_capacity, int(self.traffic.sum(0).max()))
+
+    @property
+    def capacity_raised(self) -> bool:
+        return self.capacity > self.usual_capacity
 
     @functools.cached_property
     def _tokens_sent(self) -> np.ndarray:

@@ -5,7 +5,7 @@ import argparse
 import jax
 import jax.numpy as jnp
 
-from jax_ep.bench import _routing
+from jax_ep.bench import _output, _routing
 from jax_ep.bench._case import MODELS, Case, Shape
 from jax_ep.bench._loop import MOST_TOKENS
 from jax_ep.bench._measure import DIRECTIONS
@@ -51,14 +51,14 @@ def parser() -> argparse.ArgumentParser:
     add("--routing", default="uniform", metavar="uniform|skewed|FILE.npz")
     add("--layer", type=int, help="the layer of the routing file (default: 0)")
     several("--impl", choices=IMPLEMENTATIONS, help="default: all that are available")
-    several("--op", choices=DIRECTIONS, help="default: all")
-    add("--json", action="store_true", help="print one line of JSON; the table goes to stderr")
+    several("--op", choices=DIRECTIONS, help="default: all but dispatch-defaults")
+    _output.add_flag(result)
     return result
 
 
 def recording(args: argparse.Namespace) -> Routing | None:
     if args.routing not in ("uniform", "skewed"):
-        return _routing.load(args.routing, args.layer or 0)
+        return _routing.load(args.routing, args.layer or 0)[0]
     if args.layer is not None:
         raise InputError("--layer needs --routing FILE.npz.")
     return None

@@ -10,13 +10,24 @@ from jax import lax
 
 from jax_ep import FP8
 from jax_ep.bench import _timing
-from jax_ep.bench._library import Implementation
+from jax_ep.bench._baseline import link_copy
+from jax_ep.bench._library import Implementation, Library
 from jax_ep.bench._loop import Loop
 from jax_ep.bench._ranks import Ranks, smallest
 from jax_ep.bench._reference import MismatchError, Reference
 
 # How often each operation moves the rows between token order and expert order.
-DIRECTIONS = {"dispatch": 1, "fp8": 1, "fp8-cast-back": 1, "combine": 1, "forward-backward": 4}
+DIRECTIONS = {
+    "dispatch": 1,
+    "dispatch-defaults": 1,
+    "fp8": 1,
+    "fp8-cast-back": 1,
+    "combine": 1,
+    "forward-backward": 4,
+}
+# The result of a dispatch with its defaults can take most of a GPU, so it runs only when named.
+USUAL_OPS = [op for op in DIRECTIONS if op != "dispatch-defaults"]
+PLAIN_OPS = ("dispatch", "combine", "forward-backward")
 FP8_OPS = {"fp8": FP8(dequantize=False), "fp8-cast-back": FP8()}
 
 _MIB = 2**20
@@ -76,9 +87,14 @@ class Measurer:
     def _prepare(self, op: str) -> tuple[Callable[..., Any], tuple[Any, ...], _Check]:
         """The per-rank function, its arguments, and the check of its results."""
         reference, dispatch = self._reference, self._dispatch
+        if op == "link-copy":
+            return link_copy, (reference.slots(),), reference.check_copy
         args: tuple[Any, ...] = (reference.x(), reference.expert_ids)
         if op == "dispatch":
             return dispatch, args, reference.check_dispatch
+        if op == "dispatch-defaults":
+            assert isinstance(self._implementation, Library)
+            return self._implementation.dispatch_defaults, args, reference.check_dispatch_defaults
         if op in FP8_OPS:
             fp8 = FP8_OPS[op]
             check = reference.check_fp8_cast_back if fp8.dequantize else reference.check_fp8

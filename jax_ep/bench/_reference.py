@@ -73,6 +73,7 @@ class Reference:
             for seed in (_X, _ROWS, _COTANGENT)
         }
         self._compare_rows = ranks.jit(self._rows_summary)
+        self._compare_with_tail = ranks.jit(self._tail_summaries)
         self._compare_rounded = ranks.jit(self._rounded_summary)
         self._compare_quantized = ranks.jit(self._quantized_summary)
         self._compare_combined = ranks.jit(self._combined_summary)
@@ -88,6 +89,14 @@ class Reference:
         """Rows for `combine`. All differ, as experts' outputs do, so no slot passes for another."""
         return self._make[_ROWS](self._numbers(self._case.capacity))
 
+    def slots(self) -> jax.Array:
+        """A row for each of a rank's T·K slots."""
+        return self._make[_X](self._numbers(self._case.tokens * self._case.slots))
+
+    def check_copy(self, rows: jax.Array) -> None:
+        numbers = self._numbers(self._case.tokens * self._case.slots)
+        self._report("the copy", self._compare_rows(rows, numbers))
+
     def check_plan(self, plan: Any) -> None:
         if dropped := int(self._ranks.get(plan.dropped).sum()):
             raise MismatchError(f"dropped {dropped} slots, although the capacity holds them all")
@@ -100,6 +109,14 @@ class Reference:
         self.check_plan(plan)
         self._expect("rows", rows, self._case.capacity)
         self._report("rows", self._compare_rows(rows, self._token_of_row))
+
+    def check_dispatch_defaults(self, results: tuple[jax.Array, Any]) -> None:
+        rows, plan = results
+        self.check_plan(plan)
+        self._expect("rows", rows, self._case.ranks * self._case.tokens * self._case.slots)
+        summaries = self._compare_with_tail(rows, self._token_of_row)
+        for name, summary in zip(("rows", "the tail"), summaries, strict=True):
+            self._report(name, summary)
 
     def check_fp8(self, results: tuple[tuple[jax.Array, jax.Array], Any]) -> None:
         (values, scales), plan = results
@@ -135,6 +152,11 @@ class Reference:
     def _rows_summary(self, rows: jax.Array, token_of_row: jax.Array) -> jax.Array:
         right = rows.astype(jnp.float32) == _values(self._case, _X, token_of_row)
         return _summary(right | (token_of_row < 0)[:, None])
+
+    def _tail_summaries(self, rows: jax.Array, token_of_row: jax.Array) -> tuple[jax.Array, ...]:
+        real = jnp.arange(len(rows)) < (token_of_row >= 0).sum()
+        head = self._rows_summary(rows[: len(token_of_row)], token_of_row)
+        return head, _summary((rows == 0) | real[:, None])
 
     def _quantized_summary(
         self, values: jax.Array, scales: jax.Array, token_of_row: jax.Array

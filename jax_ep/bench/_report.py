@@ -1,22 +1,16 @@
 """Turns measurements into the JSON records, and the records into a table."""
 
-from typing import Any
-
-import jax
 import numpy as np
 
 from jax_ep.bench._case import Case
 from jax_ep.bench._measure import DIRECTIONS, FP8_OPS, Outcome
+from jax_ep.bench._output import Record, machine
 from jax_ep.bench._ranks import Ranks
-
-Record = dict[str, Any]
 
 
 def run_record(ranks: Ranks, sharing: int, copy_rate: float, options: Record) -> Record:
     return {
-        "jax": jax.__version__,
-        "device": jax.devices()[0].device_kind,
-        "processes": jax.process_count(),
+        **machine(),
         "group": "local" if ranks.mesh is None else "mesh",
         "ranks": ranks.count,
         "ranks_per_device": sharing,
@@ -35,11 +29,12 @@ def case_record(run: Record, case: Case) -> Record:
         "experts": case.experts,
         "slots": case.slots,
         "capacity": case.capacity,
-        "capacity_raised": case.capacity > case.usual_capacity,
+        "capacity_raised": case.capacity_raised,
         "masked_slots": int((case.routing.expert_ids < 0).sum()),
         "floor_us": (case.slots + 1) * row_us,
         "bound_us": {op: rows * row_us for op, rows in case.staged_rows.items()},
         "link_bytes": case.link_bytes if run["group"] == "mesh" else None,
+        "link_copy_us": None,
         "results": [],
     }
 
@@ -54,10 +49,10 @@ def result_record(case: Record, impl: str, mode: str | None, op: str, outcome: O
         median = float(np.median(us))
         record |= {"median_us": median, "min_us": float(us.min()), "max_us": float(us.max())}
         record["times_floor"] = median / (DIRECTIONS[op] * case["floor_us"])
-        if op in FP8_OPS:
+        if op in (*FP8_OPS, "dispatch-defaults"):
             medians = {(r["impl"], r["mode"], r["op"]): r["median_us"] for r in case["results"]}
-            if unquantized := medians.get((impl, mode, "dispatch")):
-                record["times_dispatch"] = median / unquantized
+            if usual := medians.get((impl, mode, "dispatch")):
+                record["times_dispatch"] = median / usual
         elif case["link_bytes"] is not None:
             record["link_gb_per_s"] = DIRECTIONS[op] * case["link_bytes"] / median / 1e3
     return record
@@ -91,6 +86,19 @@ def case_text(run: Record, case: Record) -> str:
         f"{'impl':<7}{'mode':<12}{'op':<18}{'method':<6}{'µs':>11}{'spread':>8}"
         f"{'× floor':>9}{'× dispatch':>12}{link}"  # noqa: RUF001
     )
+
+
+def link_copy_text(case: Record) -> str:
+    text = "plain includes a copy of every row that stands for the link"
+    if case["link_copy_us"] is None:
+        return f"{text}."
+    shares = [
+        f"{DIRECTIONS[result['op']] * case['link_copy_us'] / result['median_us']:.0%} of "
+        f"{result['op']}"
+        for result in case["results"]
+        if result["impl"] == "plain" and result["status"] == "ok"
+    ]
+    return ", ".join([f"{text}: {case['link_copy_us']:.1f} µs per direction", *shares])
 
 
 def result_text(result: Record) -> str:

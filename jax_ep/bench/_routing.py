@@ -4,6 +4,7 @@ import zipfile
 import zlib
 from typing import NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 
@@ -32,9 +33,12 @@ def draw(ranks: int, tokens: int, experts: int, slots: int, *, skewed: bool) -> 
     return Routing(ids, (weights / weights.sum(-1, keepdims=True)).astype(np.float32))
 
 
-def load(path: str, layer: int) -> Routing:
-    """Reads one layer of a file with `expert_ids` and `weights`, both [layers, R, T, K]."""
+def load(path: str, only: int | None = None) -> list[Routing]:
+    """Reads the layers of a file with `expert_ids` and `weights`, both [layers, R, T, K]."""
     ids, weights = _read(path)
+    # NumPy saves JAX's own dtypes as nameless bytes. Of those, only bfloat16 takes two.
+    if weights.dtype == np.dtype("V2"):
+        weights = weights.view(jnp.bfloat16).astype(np.float32)
     if ids.ndim != 4 or ids.size == 0:
         raise InputError(
             f"{path}: expert_ids must have a shape [layers, ranks, tokens, slots] with no empty "
@@ -46,12 +50,21 @@ def load(path: str, layer: int) -> Routing:
             f"found {weights.shape}."
         )
     if ids.dtype.kind not in "iu":
-        raise InputError(f"{path}: expert_ids must be integers, found {ids.dtype}.")
+        raise InputError(f"{path}: expert_ids must be integers, {_found(ids.dtype)} to int32.")
     if weights.dtype.kind != "f":
-        raise InputError(f"{path}: weights must be floats, found {weights.dtype}.")
-    if not 0 <= layer < len(ids):
-        raise InputError(f"{path}: --layer must be from 0 to {len(ids) - 1}, found {layer}.")
-    ids, weights = ids[layer], weights[layer]
+        raise InputError(f"{path}: weights must be floats, {_found(weights.dtype)} to float32.")
+    if only is not None and not 0 <= only < len(ids):
+        raise InputError(f"{path}: --layer must be from 0 to {len(ids) - 1}, found {only}.")
+    chosen = range(len(ids)) if only is None else [only]
+    return [_layer(path, ids[layer], weights[layer]) for layer in chosen]
+
+
+def _found(dtype: np.dtype) -> str:
+    nameless = f"{8 * dtype.itemsize}-bit values of a type that NumPy saves without its name"
+    return f"found {nameless if dtype.kind == 'V' else dtype}. Before saving them, cast them"
+
+
+def _layer(path: str, ids: np.ndarray, weights: np.ndarray) -> Routing:
     if not 0 <= int(ids.max()) < 2**31:
         raise InputError(f"{path}: the largest expert id must be in [0, 2^31), found {ids.max()}.")
     if not np.isfinite(weights[ids >= 0]).all():
@@ -63,7 +76,7 @@ def _read(path: str) -> tuple[np.ndarray, np.ndarray]:
     try:
         with open(path, "rb") as file:
             if not zipfile.is_zipfile(file):
-                raise InputError(f"{path} is not an .npz file.")
+                raise InputError(f"{path} is not an .npz file, or is cut off. Use numpy.savez.")
             file.seek(0)
             with np.load(file) as arrays:
                 if not {"expert_ids", "weights"} <= set(arrays.files):

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from jax_ep import Group, Placement
-from jax_ep.bench import _plot, _routing
+from jax_ep.bench import _output, _plot, _routing
 from jax_ep.bench._routing import InputError
 
 __all__: list[str] = []
@@ -48,8 +48,7 @@ def _runs(ids: np.ndarray) -> list[np.ndarray]:
 
 def _measure(args: argparse.Namespace) -> list[tuple[_Trial, list[_Trial]]]:
     """For each layer: the trial on later tokens, and those on other ranks' tokens."""
-    count = max(1, len(np.atleast_1d(_routing._read(args.routing)[0])))
-    layers = np.stack([_routing.load(args.routing, layer).expert_ids for layer in range(count)])
+    layers = np.stack([layer.expert_ids for layer in _routing.load(args.routing)])
     sources, tokens = layers.shape[1:3]
     if min(sources, tokens) < 2:
         raise InputError(
@@ -78,17 +77,26 @@ def _measure(args: argparse.Namespace) -> list[tuple[_Trial, list[_Trial]]]:
         ]
 
 
-def _table(results: list[tuple[_Trial, list[_Trial]]]) -> str:
+def _record(later: _Trial, others: list[_Trial]) -> _output.Record:
+    before, after = np.max(others, axis=2).T
+    return {
+        "later_before": later.before.max(),
+        "later_after": later.after.max(),
+        "others_before": before.mean(),
+        "others_after": after.mean(),
+        "others_after_worst": after.max(),
+    }
+
+
+def _table(layers: list[_output.Record]) -> str:
     lines = [
         "The fullest rank's rows over the mean, on tokens that the planner did not see.",
         "",
         "| Layer | Later tokens: before | After | Other texts: before | After | After, at worst |",
         "|---|---|---|---|---|---|",
     ]
-    for layer, (later, others) in enumerate(results):
-        peaks = np.max(others, axis=2)
-        figures = *np.max(later, axis=1), *peaks.mean(axis=0), peaks[:, 1].max()
-        lines.append(f"| {layer} | " + " | ".join(f"{x:.2f}" for x in figures) + " |")
+    for layer, figures in enumerate(layers):
+        lines.append(f"| {layer} | " + " | ".join(f"{x:.2f}" for x in figures.values()) + " |")
     return "\n".join(lines)
 
 
@@ -123,6 +131,7 @@ def _main(argv: Sequence[str] | None = None) -> None:
     add("--spare", type=int, default=1, help="spare replicas per rank (default: 1)")
     add("--node-size", type=int, help="ranks per node (default: all)")
     add("--plot", metavar="FILE", help="draws the loads on later tokens; needs matplotlib")
+    _output.add_flag(parser)
     args = parser.parse_args(argv)
     for name, least in (("ranks", 1), ("experts", 1), ("spare", 0), ("node_size", 1)):
         if (value := getattr(args, name)) is not None and value < least:
@@ -131,7 +140,9 @@ def _main(argv: Sequence[str] | None = None) -> None:
         parser.error(f"there is no file {args.routing!r}. Pass a recorded routing.")
     try:
         results = _measure(args)
-        print(_table(results))
+        layers, output = [_record(*result) for result in results], _output.Output(args)
+        output.show(_table(layers))
+        output.finish({"routing": args.routing, "spare": args.spare, "layers": layers})
         if args.plot is not None:
             _draw([later for later, _ in results], args.plot)
     except (InputError, ValueError) as error:

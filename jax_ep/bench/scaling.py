@@ -2,10 +2,12 @@
 
 import argparse
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+from jax_ep.bench import _output
 
 __all__ = ["Link", "Traffic", "traffic"]
 
@@ -138,13 +140,8 @@ def _distinct(rng: np.random.RandomState, count: int, size: int, among: int) -> 
     return chosen.T
 
 
-def _table(args: argparse.Namespace) -> str:
+def _cases(args: argparse.Namespace) -> Iterator[_output.Record]:
     rates = args.inside * 1e9, args.between * 1e9
-    lines = [
-        "| Ranks | Nodes | Routing | Inside, MB | Between, MB | Dispatch, ms | Combine, ms "
-        "| All-to-all: between, MB | All-to-all: ms |",
-        "|---|---|---|---|---|---|---|---|---|",
-    ]
     for ranks in _RANKS:
         nodes = [rank // args.node_size for rank in range(ranks)]
         count = nodes[-1] + 1
@@ -157,13 +154,29 @@ def _table(args: argparse.Namespace) -> str:
                 traffic(ids, nodes, num_experts=_EXPERTS, row_bytes=2 * args.hidden, deduplicate=d)
                 for d in (True, False)
             )
-            lines.append(
-                f"| {ranks} | {count} | {name} | {dispatch.inside.busiest / 1e6:.0f} "
-                f"| {dispatch.between.busiest / 1e6:.0f} | {dispatch.seconds(*rates) * 1e3:.2f} "
-                f"| {combine.seconds(*rates) * 1e3:.2f} | {plain.between.busiest / 1e6:.0f} "
-                f"| {plain.seconds(*rates) * 1e3:.2f} |"
-            )
-    return "\n".join(lines)
+            yield {
+                "ranks": ranks,
+                "nodes": count,
+                "routing": name,
+                "inside_mb": dispatch.inside.busiest / 1e6,
+                "between_mb": dispatch.between.busiest / 1e6,
+                "dispatch_ms": dispatch.seconds(*rates) * 1e3,
+                "combine_ms": combine.seconds(*rates) * 1e3,
+                "all_to_all_between_mb": plain.between.busiest / 1e6,
+                "all_to_all_ms": plain.seconds(*rates) * 1e3,
+            }
+
+
+def _table(cases: list[_output.Record]) -> str:
+    head = (
+        "| Ranks | Nodes | Routing | Inside, MB | Between, MB | Dispatch, ms | Combine, ms "
+        "| All-to-all: between, MB | All-to-all: ms |\n|---|---|---|---|---|---|---|---|---|"
+    )
+    row = (
+        "| {ranks} | {nodes} | {routing} | {inside_mb:.0f} | {between_mb:.0f} | {dispatch_ms:.2f} "
+        "| {combine_ms:.2f} | {all_to_all_between_mb:.0f} | {all_to_all_ms:.2f} |"
+    )
+    return "\n".join([head, *map(row.format_map, cases)])
 
 
 def _main(argv: Sequence[str] | None = None) -> None:
@@ -178,11 +191,15 @@ def _main(argv: Sequence[str] | None = None) -> None:
     add("--node-size", type=int, default=8, choices=(1, 2, 4, *_RANKS), help="ranks per node")
     add("--inside", type=float, default=450, help="a rank's GB/s each way inside its node")
     add("--between", type=float, default=50, help="a rank's GB/s each way to other nodes")
+    _output.add_flag(parser)
     args = parser.parse_args(argv)
     for name in ("tokens", "hidden", "inside", "between"):
         if not 0 < getattr(args, name) < math.inf:
             parser.error(f"--{name} must be positive, found {getattr(args, name)}.")
-    print(_table(args))
+    cases, output = list(_cases(args)), _output.Output(args)
+    output.show(_table(cases))
+    flags = {name: value for name, value in vars(args).items() if name != "json"}
+    output.finish({**flags, "experts": _EXPERTS, "slots": _SLOTS, "cases": cases})
 
 
 if __name__ == "__main__":

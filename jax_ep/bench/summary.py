@@ -6,8 +6,8 @@ import pathlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jax_ep.bench import _plot
-from jax_ep.bench._report import Record
+from jax_ep.bench import _output, _plot
+from jax_ep.bench._output import Record
 from jax_ep.bench._routing import InputError
 
 _OPS = ("dispatch", "combine")
@@ -15,10 +15,10 @@ _OPS = ("dispatch", "combine")
 
 class _Row(NamedTuple):
     label: str
-    floor: float  # all in µs
-    bounds: dict[str, float]
-    own: dict[str, float]
-    plain: dict[str, float]
+    floor_us: float
+    bound_us: dict[str, float]
+    own_us: dict[str, float]
+    plain_us: dict[str, float]
 
 
 def _label(run: Record, case: Record) -> str:
@@ -26,6 +26,10 @@ def _label(run: Record, case: Record) -> str:
     if run["routing"] != "uniform":
         parts.append("skewed" if run["routing"] == "skewed" else "recorded")
     parts.append(f"T={case['tokens']}")
+    if run["processes"] > 1:
+        parts.append(f"{run['processes']} processes")
+    elif run["ranks"] != 8:
+        parts.append(f"R={run['ranks']}")
     if run["sms"]:
         parts.append(f"{run['sms']} SMs")
     return ", ".join(parts)
@@ -39,7 +43,8 @@ def _medians(case: Record, impl: str) -> dict[str, float]:
 
 def _rows(path: str) -> list[_Row]:
     try:
-        run = json.loads(pathlib.Path(path).read_text())
+        # The launcher puts the number of the process before each line.
+        run = json.loads(pathlib.Path(path).read_bytes().removeprefix(b"[0] "))
         return [
             _Row(
                 _label(run, case),
@@ -52,7 +57,8 @@ def _rows(path: str) -> list[_Row]:
         ]
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"expected the output of `python -m jax_ep.bench --json` in {path!r}, found {error!r}."
+            f"expected the output of `python -m jax_ep.bench --json` in {path!r}, found "
+            f"{error!r:.200}."
         ) from None
 
 
@@ -82,8 +88,8 @@ def _draw(rows: list[_Row], path: str) -> None:
     panels = figure.subplots(1, len(_OPS), sharex=True, sharey=True)
     for panel, op in zip(panels, _OPS, strict=True):
         own, plain, bounds = (
-            [getattr(row, field).get(op, float("nan")) / row.floor for row in rows]
-            for field in ("own", "plain", "bounds")
+            [getattr(row, field).get(op, float("nan")) / row.floor_us for row in rows]
+            for field in ("own_us", "plain_us", "bound_us")
         )
         places = range(len(rows))
         panel.barh(places, plain, color="0.8", label="plain JAX")
@@ -100,10 +106,13 @@ def _main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser("python -m jax_ep.bench.summary", description=__doc__)
     parser.add_argument("runs", nargs="+", metavar="RUN.json")
     parser.add_argument("--plot", metavar="FILE", help="needs matplotlib")
+    _output.add_flag(parser)
     args = parser.parse_args(argv)
+    output = _output.Output(args)
     try:
         rows = [row for path in args.runs for row in _rows(path)]
-        print(_table(rows))
+        output.show(_table(rows))
+        output.finish({"cases": [row._asdict() for row in rows]})
         if args.plot is not None:
             _draw(rows, args.plot)
     except InputError as error:

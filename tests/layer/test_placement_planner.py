@@ -125,9 +125,12 @@ def test_damaged_json(change, message):
 
 
 def test_granite_is_balanced_on_unseen_tokens(capsys):
-    report._main([GRANITE])
-    rows = [line.strip("|").split("|") for line in capsys.readouterr().out.splitlines()[4:]]
+    report._main([GRANITE, "--json"])
+    out, table = capsys.readouterr()
+    rows = [line.strip("|").split("|") for line in table.splitlines()[4:]]
     _, before, after, other_before, other_after, _ = np.array(rows, float).T
+    written = [layer["later_after"] for layer in json.loads(out)["layers"]]
+    np.testing.assert_allclose(written, after, atol=0.005)
     later = np.load(GRANITE)["expert_ids"][:, :, 512:]
     expected = [np.bincount(ids.ravel() // 4).max() / ids.size * 8 for ids in later]
     np.testing.assert_allclose(before, expected, atol=0.005)

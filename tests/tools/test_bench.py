@@ -96,7 +96,7 @@ def test_figures_for_a_recording_with_masks_and_repeats(bench, tmp_path):
     assert status == 0
     assert statuses(case) == {("plain", op): "ok" for op in OPS}
     assert (case["experts"], case["slots"], case["masked_slots"]) == (3, 2, 2)
-    assert (case["capacity"], case["capacity_raised"]) == (12, True)
+    assert (case["capacity"], case["capacity_raised"]) == (14, False)
     assert case["floor_us"] == pytest.approx(3 * 2 * 4 * 20 / 1e3)
     # Of the eight tokens, two go to both ranks.
     assert case["bound_us"] == pytest.approx({"dispatch": 5.25 * 0.16, "combine": 5.5 * 0.16})
@@ -111,17 +111,57 @@ def test_the_summary_of_a_run(bench, capsys, monkeypatch, tmp_path):
     monkeypatch.setattr(_timing, "sample", lambda call, room: [next(clock)])
     shape = ["--tokens", "10", "--hidden", "250", "--slots", "1", "--ranks", "2", "--sms", "4"]
     _, run, _ = bench(*shape, "--impl", "xla", "plain", "--op", *OPS)
-    (tmp_path / "run.json").write_text(json.dumps(run))
+    (tmp_path / "run.json").write_text(f"[0] {json.dumps(run)}\n")  # as from the launcher
     summary._main([str(tmp_path / "run.json"), "--plot", str(tmp_path / "plot.png")])
     # The floor is 20 µs, and both bounds are twice that.
     assert capsys.readouterr().out.splitlines()[-1] == (
-        "| 250/32/1, T=10, 4 SMs | 1000 | 50.00 | 25.00 | 5000 "
+        "| 250/32/1, T=10, R=2, 4 SMs | 1000 | 50.00 | 25.00 | 5000 "
         "| 3000 | 150.00 | 75.00 | 6000 | 1.25 |"
     )
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+    (tmp_path / "run.json").write_text(json.dumps(run), "utf-8-sig")
+    summary._main([str(tmp_path / "run.json"), "--json"])
+    (case,) = json.loads(capsys.readouterr().out)["cases"]
+    assert case["plain_us"] == pytest.approx(dict(zip(OPS, [5e3, 6e3, 20e3], strict=True)))
     with pytest.raises(SystemExit):
         summary._main([str(tmp_path / "plot.png")])
     assert "expected the output of" in capsys.readouterr().err
+
+
+def test_plain_names_the_share_of_its_link_copy(bench, monkeypatch):
+    clock = iter([8e-3, 2e-3])
+    monkeypatch.setattr(_timing, "sample", lambda call, room: [next(clock)])
+    _, run, err = bench(*SMALL, "--ranks", "9", "--impl", "plain", "--op", "dispatch")
+    assert run["cases"][0]["link_copy_us"] == pytest.approx(2000)
+    assert "stands for the link: 2000.0 µs per direction, 25% of dispatch" in err
+
+
+@pytest.mark.parametrize("tail", [0, 1])
+def test_the_default_capacity_is_timed_only_with_a_tail_of_zeros(bench, monkeypatch, tail):
+    class WithTail(Library):
+        def dispatch_defaults(self, x, expert_ids):
+            rows, plan = super().dispatch_defaults(x, expert_ids)
+            return rows.at[-1, 0].add(tail), plan
+
+    monkeypatch.setattr(cli, "Library", WithTail)
+    status, _, err = bench(*SMALL, "--ranks", "2", "--impl", "xla", "--op", "dispatch-defaults")
+    assert (status, "mismatch in the tail at 2 rows" in err) == (tail, tail)
+
+
+def test_a_capacity_that_would_drop_is_raised(bench, tmp_path):
+    np.savez(tmp_path / "r.npz", expert_ids=IDS, weights=WEIGHTS)
+    file = ["--routing", str(tmp_path / "r.npz"), "--experts", "2", "--ranks", "2"]
+    status, run, _ = bench(*file, "--hidden", "2", "--impl", "xla", "--op", "dispatch")
+    (case,) = run["cases"]
+    assert (status, case["capacity"], case["capacity_raised"]) == (0, 12, True)
+
+
+@pytest.mark.parametrize("dtype", [jnp.bfloat16, np.float16, ">f8"])
+def test_recorded_weights_of_any_width(tmp_path, dtype):
+    weights = np.arange(IDS.size).reshape(IDS.shape) / 32
+    np.savez(tmp_path / "r.npz", expert_ids=IDS, weights=np.asfortranarray(weights.astype(dtype)))
+    layers = _routing.load(str(tmp_path / "r.npz"))
+    np.testing.assert_array_equal([layer.weights for layer in layers], weights)
 
 
 def test_granite_sets_the_tokens(bench):
@@ -276,6 +316,7 @@ def assert_refused(capsys, args, message):
         ({"expert_ids": IDS, "weights": WEIGHTS[:1]}, "must have the shape of expert_ids"),
         ({"expert_ids": WEIGHTS, "weights": WEIGHTS}, "must be integers, found float16"),
         ({"expert_ids": IDS, "weights": IDS}, "must be floats, found int8"),
+        ({"expert_ids": IDS, "weights": WEIGHTS.astype(jnp.float8_e4m3fn)}, "8-bit values of a"),
         ({"expert_ids": IDS, "weights": WEIGHTS * np.nan}, "must be finite"),
         ({"expert_ids": IDS - 1, "weights": WEIGHTS}, "largest expert id"),
         ({"expert_ids": IDS.astype(object), "weights": WEIGHTS}, "cannot read"),

@@ -1,5 +1,6 @@
 """The prediction of traffic, against a walk over every token."""
 
+import json
 import pathlib
 
 import numpy as np
@@ -82,6 +83,10 @@ def test_bad_input_is_refused(capsys):
 
 
 def test_the_page_has_the_printed_table(capsys):
-    scaling._main([])
+    scaling._main(["--json"])
+    out, table = capsys.readouterr()
+    first = json.loads(out)["cases"][0]
+    assert (first["ranks"], first["between_mb"]) == (8, 0)
+    assert first["dispatch_ms"] == pytest.approx(first["inside_mb"] / 450)
     page = (pathlib.Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
-    assert f"\n\n{capsys.readouterr().out}\n" in page
+    assert f"\n\n{table}\n" in page
