@@ -1,0 +1,1 @@
+"""Loads and saves the MoE layers of published checkpoints."""
