@@ -34,26 +34,50 @@ def best(values, count):
     return np.argsort(-values.real, kind="stable")[:count]
 
 
-def route(logits, top_k, score="softmax", normalize=True, scale=1, groups=1, top_groups=1, bias=0):
-    """One token's ids, weights, and each expert's share of its scores."""
-    scores = softmax(logits) if score == "softmax" else sigmoid(logits)
-    choice = (scores + bias).real.reshape(groups, -1)
-    strength = np.sort(choice)[:, -2:].sum(1)
+SCORES = {
+    "softmax": softmax,
+    "sigmoid": sigmoid,
+    "sqrt_softplus": lambda x: np.sqrt(np.log(1 + np.exp(x))),
+}
+
+
+def choose(scores, top_k, groups=1, top_groups=1, group_score="top2"):
+    choice = scores.real.reshape(groups, -1).copy()
+    strength = np.sort(choice)[:, -2:].sum(1) if group_score == "top2" else choice.max(1)
     choice[best(strength, groups)[top_groups:]] = -np.inf
-    ids = best(choice.ravel(), top_k)
-    weights = scores[ids] / scores[ids].sum() if normalize else scores[ids]
-    return ids, scale * weights, scores / scores.sum()
+    return best(choice.ravel(), top_k)
 
 
-def route_all(logits, **router):
-    """ids, weights, load, balance loss and z-loss, for [N, E] logits."""
-    ids, weights, shares = map(
-        np.array, zip(*(route(row, **router) for row in logits), strict=True)
-    )
+def route(logits, ids=None, score="softmax", normalize=True, scale=1, bias=0, **choice):
+    """One token's ids, weights, and each expert's share of its scores."""
+    scores = SCORES[score](logits)
+    ids = choose(scores + bias, **choice) if ids is None else ids
+    valid = (ids >= 0) & (ids < len(scores))
+    weights = scores[ids * valid] * valid
+    weights = weights / weights.sum() if normalize and valid.any() else weights
+    return np.where(valid, ids, -1), scale * weights, scores / scores.sum()
+
+
+def route_all(logits, expert_ids=None, sequences=None, **router):
+    """ids, weights, load, balance loss and z-loss, for [N, E] logits.
+
+    `sequences` labels the tokens that share a balance loss.
+    """
+    given = [None] * len(logits) if expert_ids is None else expert_ids
+    routed = (route(row, ids, **router) for row, ids in zip(logits, given, strict=True))
+    ids, weights, shares = map(np.array, zip(*routed, strict=True))
     experts = logits.shape[1]
-    load = np.bincount(ids.ravel(), minlength=experts)
-    balance = experts * (load / load.sum() * shares.mean(0)).sum()
-    return ids, weights, load, balance, (np.log(np.exp(logits).sum(1)) ** 2).mean()
+
+    def count(ids):
+        return np.bincount(ids[ids >= 0], minlength=experts)
+
+    def balance(own):
+        load = count(ids[own])
+        return experts * (load / max(load.sum(), 1) * shares[own].mean(0)).sum()
+
+    labels = np.zeros(len(ids)) if sequences is None else sequences
+    mean = np.mean([balance(labels == label) for label in np.unique(labels)])
+    return ids, weights, count(ids), mean, (np.log(np.exp(logits).sum(1)) ** 2).mean()
 
 
 def mix(x, ids, weights, expert, num_experts, weights_first=False):

@@ -1,0 +1,56 @@
+"""Choosing, reading and counting along the experts' axis, on arrays that may be split."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+
+
+def top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """The k largest along the last axis, and their int32 indices. Ties go to the lower index."""
+    # Sorting puts -0.0 below 0.0.
+    values = jnp.where(values == 0, 0, values)
+    if _arrays_are_whole():
+        return jax.lax.top_k(values, k)
+
+    # On an array that may be split, XLA would gather every device's tokens for top_k.
+    def take_best(left: jax.Array, _: None) -> tuple[jax.Array, tuple[jax.Array, jax.Array]]:
+        index = left.argmax(-1).astype(jnp.int32)
+        return jnp.where(one_hot(index, left.shape[-1]), -jnp.inf, left), (left.max(-1), index)
+
+    _, (best, ids) = jax.lax.scan(take_best, values.clip(jnp.finfo(values.dtype).min), length=k)
+    return jnp.moveaxis(best, 0, -1), jnp.moveaxis(ids, 0, -1)
+
+
+@jax.custom_jvp
+def take(values: jax.Array, ids: jax.Array) -> jax.Array:
+    """[..., E] at [..., K] ids, with zero for the id -1."""
+    if not _arrays_are_whole():
+        return _masked_sums(values, ids)
+    return jnp.where(ids >= 0, jnp.take_along_axis(values, ids, -1, mode="clip"), 0)
+
+
+@take.defjvp
+def _take_jvp(primals: tuple[jax.Array, ...], tangents: tuple[jax.Array, ...]) -> tuple:
+    # A gather's transpose is a scatter. This one's is K selects, which join the losses' pass.
+    return take(*primals), _masked_sums(tangents[0], primals[1])
+
+
+@functools.partial(jax.checkpoint, prevent_cse=False)  # Keeps the ids, and not K masks.
+def _masked_sums(values: jax.Array, ids: jax.Array) -> jax.Array:
+    masks = (one_hot(slot, values.shape[-1]) for slot in jnp.unstack(ids, axis=-1))
+    return jnp.stack([jnp.where(mask, values, 0).sum(-1) for mask in masks], -1)
+
+
+def count_slots(ids: jax.Array, num_experts: int) -> jax.Array:
+    """int32[E]. A fused reduction: a scatter's atomics would all contend for E counters."""
+    return one_hot(ids, num_experts).sum(range(ids.ndim), dtype=jnp.int32)
+
+
+def one_hot(ids: jax.Array, count: int) -> jax.Array:
+    return ids[..., None] == jnp.expand_dims(jnp.arange(count, dtype=ids.dtype), range(ids.ndim))
+
+
+def _arrays_are_whole() -> bool:
+    mesh = jax.sharding.get_abstract_mesh()
+    return jax.device_count() == 1 or bool(mesh.manual_axes and mesh.are_all_axes_manual)
