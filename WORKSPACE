@@ -1,4 +1,4 @@
-# Bazel 7. Nothing is downloaded: each repository is found on this machine. See docs/install.md.
+# Bazel 7. Nothing is downloaded: each repository is found locally. See docs/guide/install.md.
 workspace(name = "jax_ep")
 
 load("//bazel:builtin_rules.bzl", "builtin_rules")

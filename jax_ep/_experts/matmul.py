@@ -32,7 +32,7 @@ def grouped_matmul(
     outside `shard_map` and `vmap`, on arrays that are not split over an explicit mesh axis.
     The guide's page on experts says which kernel runs on which device.
 
-    Example:
+    Examples:
         >>> rows = jnp.array([[1.0], [2.0], [3.0], [jnp.nan]])
         >>> w = jnp.array([[[10.0]], [[20.0]], [[30.0]]])
         >>> grouped_matmul(rows, w, jnp.array([2, 0, 1])).ravel().tolist()

@@ -42,7 +42,7 @@ class Group:
         where they can run. On GPUs where they cannot, "auto" warns once and "cuda" raises.
       heap_bytes: the staging memory of each rank on the cuda backend, 64 MiB by default. Calls
         of any size stream through it.
-      timeout: the seconds that a rank waits for another on the cuda backend.
+      timeout: the seconds that a rank waits for another on the cuda backend, 600 by default.
       sms: the most SMs that a rank's kernels take. By default 32, and with `overlap` no more than
         leaves three quarters of the GPU free. Ranks that share a GPU get at most an equal share.
       overlap: runs the cuda backend's exchanges on a stream of their own, so that

@@ -10,7 +10,7 @@ from jax_ep import Router
 from tests.support import moe_oracle
 
 SIGMOID = {"score": "sigmoid", "top_k": 8}
-# E, whether there is a selection bias, and the settings of docs/layer.md.
+# E, whether there is a selection bias, and the settings of docs/guide/layer.md.
 MODELS = {
     "deepseek-v3": (256, True, {**SIGMOID, "scale": 2.5, "groups": 8, "top_groups": 4}),
     "deepseek-v2": (160, False, {"top_k": 6, "groups": 8, "top_groups": 3, "group_score": "max"}),

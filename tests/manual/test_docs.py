@@ -1,6 +1,7 @@
 """The manual's code runs and gives what the text says, its links resolve, and it has every name."""
 
 import inspect
+import operator
 import re
 from xml.etree import ElementTree
 
@@ -14,10 +15,11 @@ from flax import nnx
 import jax_ep
 import jax_ep.launch
 import jax_ep.nn
-from tests.support import manual
+from tests.support import manual, ragged
 
 R, T, H, K, L = 8, 3, 4, 2, 2
 E = R * L
+CAPACITY = 2 * T * K  # with the pages' capacity_factor
 _rng = np.random.default_rng(0)
 X = _rng.normal(size=(R * T, H)).astype(np.float32)
 IDS = _rng.integers(E, size=(R * T, K), dtype=np.int32)
@@ -58,19 +60,21 @@ def usual_names():
     return {"jax": jax, "jax_ep": jax_ep, "group": jax_ep.Group(make_mesh(), "ep"), **sizes}
 
 
-@checks("docs/concepts.md")
+@checks("docs/guide/concepts.md")
 def _concepts(run):
     page = run()
-    assert_close(page["layer"](*split(X, IDS, WEIGHTS, W)), dense())
+    y, dropped = page["layer"](*split(X, IDS, WEIGHTS, W))
+    assert_close(y, dense())
+    assert np.asarray(dropped).tolist() == [0] * R
 
-    picture = ElementTree.parse(manual.ROOT / "docs/rows.svg")
+    picture = ElementTree.parse(manual.ROOT / "docs/images/rows.svg")
     ids, rows = ([t.text for t in picture.find(f"*[@id='{i}']")] for i in ("expert_ids", "rows"))
     assert [int(label) for label in ids] == np.ravel(page["expert_ids"]).tolist()
     assert ["0abcd".index(label) for label in rows] == np.ravel(page["rows"]).tolist()
 
 
-@checks("docs/api.md")
-def _api(run):
+@checks("docs/guide/exchange.md")
+def _exchange(run):
     page = run(**usual_names())
     inputs = split(X, IDS, WEIGHTS, W)
     assert_close(on_ranks(page["weights_first"])(*inputs), dense())
@@ -83,13 +87,13 @@ def _api(run):
         )
         return [array.shape for array in jax.tree.leaves(backward)]
 
-    rows = (R * R * T * K, H)
+    rows = (R * CAPACITY, H)
     assert rows in saved(jax.checkpoint_policies.save_only_these_names("jax_ep_rows"))
     assert rows not in saved(page["policy"])
     assert len(saved(page["policy"])) > len(saved(None))
 
 
-@checks("docs/layer.md")
+@checks("docs/guide/layer.md")
 def _layer(run):
     page = run()
     assert all(0 < np.abs(g).max() < np.inf for g in jax.device_get(jax.tree.leaves(page["grads"])))
@@ -101,6 +105,10 @@ def _layer(run):
         assert array.sharding.is_equivalent_to(target.sharding, array.ndim)
     assert page["model"].experts.w_in[...].addressable_shards[0].data.shape == (4, 64, 2, 128)
 
+
+@checks("docs/guide/experts.md")
+def _experts(run):
+    page = run(**usual_names())
     kernel = np.random.default_rng(1).normal(size=(H, E)).astype(np.float32)
     y, _ = jax.jit(page["block"])(X, kernel, W)
     ids = np.argsort(-X @ kernel)[:, :2]
@@ -108,7 +116,7 @@ def _layer(run):
     assert_close(y, dense(ids, scores / scores.sum(1, keepdims=True)))
 
 
-@checks("docs/placement.md")
+@checks("docs/guide/placement.md")
 def _placement(run):
     names = usual_names()
     router, rngs = jax_ep.Router(top_k=K), nnx.Rngs(0)
@@ -123,19 +131,7 @@ def _placement(run):
     assert_close(on_ranks(page["placed"])(*split(X, IDS, WEIGHTS, W[homes])), dense())
 
 
-def _gathered_all_to_all(rows, out, starts, sizes, lands, received, *, axis_name):
-    """What `ragged_all_to_all` computes, in operations that CPUs have."""
-    me, at = jax.lax.axis_index(axis_name), jnp.arange(len(out))
-    rows, starts, sizes, lands = jax.lax.all_gather((rows, starts, sizes, lands), axis_name)
-    offset = at - lands[:, me, None]
-    inside = (offset >= 0) & (offset < sizes[:, me, None])
-    source = inside.argmax(0)
-    arrived = rows[source, starts[source, me] + offset[source, at]]
-    out = jnp.where(inside.any(0)[:, None], arrived, out)
-    return jnp.where((received == sizes[:, me]).all(), out, jnp.nan)
-
-
-@checks("docs/migrating.md")
+@checks("docs/guide/migrating.md")
 def _migrating(run):
     page = run(**usual_names())
     inputs = split(X, IDS, WEIGHTS, W)
@@ -145,39 +141,40 @@ def _migrating(run):
         """The function's result, and the rows that it gave to its matmul."""
         seen, real = [], getattr(module, matmul)
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(jax.lax, "ragged_all_to_all", _gathered_all_to_all)
-            patch.setattr(module, matmul, lambda *args: seen.append(args[0]) or real(*args))
+            patch.setattr(jax.lax, "ragged_all_to_all", ragged.ragged_all_to_all)
+            patch.setattr(module, matmul, lambda *a, **k: seen.append(a[0]) or real(*a, **k))
             return on_ranks(lambda *arrays: (page[name](*arrays), seen.pop()))(*inputs)
 
     before, old_rows = with_rows("before", jax.lax, "ragged_dot")
     after, new_rows = with_rows("after", jax_ep, "grouped_matmul")
     assert_close(before, dense())
     assert_close(after, dense())
-    np.testing.assert_array_equal(old_rows, new_rows)
+    real = np.arange(CAPACITY) < np.bincount(IDS.ravel() // L, minlength=R)[:, None]
+    old_rows, new_rows = (np.asarray(r).reshape(R, -1, H) for r in (old_rows, new_rows))
+    np.testing.assert_array_equal(old_rows[:, :CAPACITY][real], new_rows[real])
 
     values, scales = on_ranks(lambda *arrays: page["send"](*arrays)[:2])(*inputs[:2])
     assert (values.dtype, values.shape) == (jnp.float8_e4m3fn, (R * R * T * K, H))
     assert (scales.dtype, scales.shape) == (jnp.float32, (R * R * T * K, 1))
-    assert set(np.frexp(np.asarray(scales))[0].ravel()) == {0, 0.5}
+    assert set(np.frexp(np.asarray(scales).reshape(R, -1)[:, :CAPACITY][real])[0]) == {0.5}
 
 
-@checks("docs/launcher.md")
-def _launcher(run):
+@checks("docs/guide/clusters.md")
+def _clusters(run):
     page = run()
     assert page["group"].size == R
     assert [shard.data.shape for shard in page["x"].addressable_shards] == [(4, 32, 64)] * R
 
 
-@checks("docs/scaling.md")
-def _scaling(run):
+@checks("docs/performance.md")
+def _performance(run):
     # One token on each rank wants expert 0, so only the second node's ranks send between nodes.
-    page = run(jax_ep=jax_ep, expert_ids=np.zeros((11, 1, 1), np.int32))
+    page = run(expert_ids=np.zeros((11, 1, 1), np.int32))
     sent = page["dispatch"].between.sent
     assert (sent.dtype, (sent > 2 * 7168).tolist()) == (np.int64, [False] * 3 + [True] * 8)
-    assert dict(page["mesh"].shape) == {"dp": 2, "ep": 4}
 
 
-SLOW = dict.fromkeys(["docs/layer.md", "docs/placement.md"], pytest.mark.once)
+SLOW = {f"docs/guide/{name}.md": pytest.mark.once for name in ("layer", "experts", "placement")}
 WITH_CODE = sorted({*filter(manual.blocks, manual.PAGES), *CHECKS})
 
 
@@ -198,22 +195,30 @@ def test_links_resolve(page):
     assert not broken
 
 
+@pytest.mark.parametrize("page", manual.PAGES)
+def test_named_files_exist(page):
+    pattern = r"\b(?:csrc|docs|examples|jax_ep|scripts|tests)/[\w/.-]*\w"
+    named = re.findall(pattern, manual.text(page))
+    assert not [path for path in named if not (manual.ROOT / path).exists()]
+
+
 def test_the_readme_links_every_page():
     linked = {path for path, _ in manual.links("README.md")}
     assert not {(manual.ROOT / page).resolve() for page in manual.PAGES[1:]} - linked
 
 
-def _words(page):
-    return set(re.findall(r"\w+", " ".join(manual.code_spans(page))))
+def test_the_reference_has_every_name():
+    modules = jax_ep, jax_ep.nn, jax_ep.launch
+    exported = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
+    listed = re.findall(r"^::: (\S+)$", manual.text("docs/reference/api.md"), re.MULTILINE)
+    assert not exported - set(listed)
 
 
-def test_the_api_page_has_every_name():
-    names = {*jax_ep.__all__, *jax_ep.nn.__all__, *jax_ep.launch.__all__}
-    names |= {name for name in vars(jax_ep.Group) if not name.startswith("_")}
-    for function in (jax_ep.Group, jax_ep.dispatch, jax_ep.combine, jax_ep.FP8):
-        names |= set(inspect.signature(function).parameters)
-    assert not names - _words("docs/api.md")
-
-
-def test_the_layer_page_has_every_option():
-    assert not set(inspect.signature(jax_ep.MoEOptions).parameters) - _words("docs/layer.md")
+@pytest.mark.parametrize(
+    "name", ["Group", "dispatch", "combine", "FP8", "moe", "MoEOptions", "Router", "nn.MoE"]
+)
+def test_the_docstring_describes_every_argument(name):
+    function = operator.attrgetter(name)(jax_ep)
+    described = re.findall(r"^ +(\w+):", inspect.getdoc(function), re.MULTILINE)
+    arguments = inspect.signature(function.__init__ if inspect.isclass(function) else function)
+    assert not set(arguments.parameters) - {"self", *described}

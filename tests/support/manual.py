@@ -8,7 +8,7 @@ from pathlib import Path
 from markdown_it import MarkdownIt
 
 ROOT = Path(__file__).parents[2]
-PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in ROOT.glob("docs/*.md"))]
+PAGES = ["README.md", *sorted(str(path.relative_to(ROOT)) for path in ROOT.glob("docs/**/*.md"))]
 
 
 def text(page):
@@ -25,10 +25,6 @@ def _inline(page):
 
 def blocks(page):
     return [token for token in _tokens(page) if token.type == "fence" and token.info == "python"]
-
-
-def code_spans(page):
-    return [token.content for token in _inline(page) if token.type == "code_inline"]
 
 
 def links(page):

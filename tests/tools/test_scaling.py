@@ -88,5 +88,5 @@ def test_the_page_has_the_printed_table(capsys):
     first = json.loads(out)["cases"][0]
     assert (first["ranks"], first["between_mb"]) == (8, 0)
     assert first["dispatch_ms"] == pytest.approx(first["inside_mb"] / 450)
-    page = (pathlib.Path(__file__).parents[2] / "docs" / "scaling.md").read_text()
+    page = (pathlib.Path(__file__).parents[2] / "docs" / "performance.md").read_text("utf-8")
     assert f"\n\n{table}\n" in page
