@@ -22,8 +22,9 @@ def overlap(exchange: Callable[[], A], compute: Callable[[], B]) -> tuple[A, B]:
     While one micro-batch's rows are with their experts, the next one's can travel:
 
     ```python
+    settings = dict(group=group, num_experts=E, capacity_factor=2, zero_tail=False)
     (rows_b, plan_b), out_a = jax_ep.overlap(
-        lambda: jax_ep.dispatch(x_b, ids_b, group=group, num_experts=E),
+        lambda: jax_ep.dispatch(x_b, ids_b, **settings),
         lambda: jax_ep.grouped_matmul(rows_a, w, plan_a.group_sizes),
     )
     ```

@@ -31,7 +31,8 @@ class Placement:
 
     ```python
     ids = placement.route(expert_ids, group=group)
-    rows, plan = dispatch(x, ids, group=group, num_experts=placement.num_replicas)
+    n = placement.num_replicas
+    rows, plan = dispatch(x, ids, group=group, num_experts=n, capacity_factor=2, zero_tail=False)
     rows = grouped_matmul(rows, placement.replicate(w, group=group), plan.group_sizes)
     ```
 
