@@ -7,25 +7,26 @@
 # The program must call jax_ep.launch.initialize(). PYTHON and PORT replace the defaults.
 # MPI only starts the processes. Python and this directory need the same paths on every host.
 set -euo pipefail
+source "$(dirname "$(readlink -f "$0")")/read_hosts.sh"
 
-entry='[^:,]+:[1-9][0-9]*'
-if [[ $# -lt 2 || ! $1 =~ ^$entry(,$entry)*$ ]]; then
-    echo "usage: $0 HOST:PROCESSES[,HOST:PROCESSES...] (script.py | -m module) [args ...]" >&2
+if [[ $# -lt 2 ]]; then
+    echo "usage: $0 (HOST:PROCESSES[,HOST:PROCESSES...] | FILE)" \
+        "(script.py | -m module) [args ...]" >&2
     exit 2
 fi
-hosts=$1
+read_hosts "$1"
 shift
 if ! python=$(command -v "${PYTHON:-python}"); then
     echo "$0: cannot find ${PYTHON:-python}. Set PYTHON." >&2
     exit 2
 fi
 
-total=0
-IFS=, read -ra entries <<<"$hosts"
-for entry in "${entries[@]}"; do
-    total=$((total + ${entry#*:}))
+total=0 hosts=
+for index in "${!names[@]}"; do
+    total=$((total + counts[index]))
+    hosts+=${hosts:+,}${names[index]}:${counts[index]}
 done
-export JAX_COORDINATOR_ADDRESS=${hosts%%:*}:${PORT:-29500}
+export JAX_COORDINATOR_ADDRESS=${names[0]}:${PORT:-29500}
 export JAX_NUM_PROCESSES=$total
 # JAX's preemption service would swallow SIGTERM.
 export JAX_ENABLE_PREEMPTION_SERVICE=${JAX_ENABLE_PREEMPTION_SERVICE:-false}

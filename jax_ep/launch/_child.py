@@ -19,9 +19,9 @@ from typing import Any, NoReturn
 
 import jax
 
-from jax_ep.launch._join import PROCESS_ID, initialize
+from jax_ep.launch._join import initialize
 
-_HOSTS_COORDINATOR = os.environ.get(PROCESS_ID) == "0"
+_PID = os.getpid()
 
 
 def _end_with_launcher(launcher: socket.socket) -> None:
@@ -89,13 +89,12 @@ def _fail(launcher: socket.socket, status: int) -> NoReturn:
     try:
         sys.stdout.flush()
         sys.stderr.flush()
-        # Peers fail as soon as this process's sockets close, and may finish exiting before it
-        # does. Telling the launcher first lets it name the cause rather than a casualty.
-        launcher.send(bytes([status]))
-        # JAX aborts every process that loses the coordinator, so its host stays for the others'
-        # grace period. The launcher ends it with the last of them.
-        while _HOSTS_COORDINATOR:
-            signal.pause()
+        if os.getpid() == _PID:  # and not a worker that the script has forked
+            # Peers fail as soon as this process's sockets close. So that the launcher can tell the
+            # cause from a casualty, the process reports, and stays until the launcher ends it.
+            launcher.send(bytes([status]))
+            while True:
+                signal.pause()
     finally:
         # A normal exit would wait for the other processes in jax.distributed's shutdown barrier.
         os._exit(status)

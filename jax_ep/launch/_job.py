@@ -11,6 +11,7 @@ import sys
 import time
 from collections.abc import Iterator
 
+from jax_ep.launch._blame import Failures, returncode_while_exiting
 from jax_ep.launch._error import say
 from jax_ep.launch._hosts import Hosts
 from jax_ep.launch._output import Screen, Source
@@ -19,13 +20,15 @@ _POLL_SECONDS = 0.02
 _TERMINATE_SECONDS = 3  # from SIGTERM to SIGKILL
 _KILL_SECONDS = 30  # a process that is releasing a GPU can outlive SIGKILL for a while
 _DRAIN_SECONDS = 1
+# How schedulers warn a job, so that it can save. They ask for no end.
+_NOTICES = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGURG, signal.SIGALRM, signal.SIGXCPU)
 
 
 @contextlib.contextmanager
 def caught_signals() -> Iterator[list[int]]:
-    """Collects the signals that ask the launcher to end, so that none interrupts a clean-up."""
+    """Collects the signals to pass on, so that none interrupts a clean-up."""
     caught: list[int] = []
-    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT]
+    numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGQUIT, *_NOTICES]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
         numbers.append(signal.SIGHUP)
     previous = {n: signal.signal(n, lambda number, _: caught.append(number)) for n in numbers}
@@ -45,7 +48,7 @@ class Job:
         self._signals = signals
         self._interrupted = False
         self._running: dict[int, subprocess.Popen[bytes]] = {}
-        self._reported: set[int] = set()  # processes that have said that they failed
+        self._failures = Failures()
         self._status: int | None = None
         self._terminate_at = self._kill_at = self._leave_at = math.inf
         self._open = contextlib.ExitStack()
@@ -60,7 +63,7 @@ class Job:
             try:
                 for index, environ in enumerate(environments, first):
                     self._start(index, command, environ)
-                while (self._working() or self._needed()) and time.monotonic() < self._kill_at:
+                while self._unfinished() and time.monotonic() < self._kill_at:
                     self._read(_POLL_SECONDS)
                     self._pass_on_signals()
                     self._reap()
@@ -108,8 +111,7 @@ class Job:
             elif isinstance(key.data, Source):
                 key.data.feed(data)
             else:
-                self._reported.add(key.data)
-                self._failed(key.data, data[0])
+                self._failures.add(key.data, data[0], reported=True)
         for source in self._sources:
             source.flush_if_stale()
         return bool(ready)
@@ -117,6 +119,12 @@ class Job:
     def _pass_on_signals(self) -> None:
         while self._signals:
             number = self._signals.pop(0)
+            if number in _NOTICES:
+                # Not to the process group, whose data workers have no handler and would die.
+                for index in self._working():
+                    self._running[index].send_signal(number)
+                self._say(f"passed on {signal.Signals(number).name}")
+                continue
             if self._interrupted:
                 self._kill_at = 0
                 return
@@ -127,28 +135,23 @@ class Job:
             self._begin_ending(128 + number)
 
     def _reap(self) -> None:
-        ended = [(i, p) for i, p in self._running.items() if p.poll() is not None]
-        if ended:
-            self._read(0)  # a report of a failure precedes the exits that it caused
-        # JAX aborts a process that has lost its coordinator, so SIGABRT is the least likely cause.
-        for index, process in sorted(ended, key=lambda end: end[1].returncode == -signal.SIGABRT):
-            _signal_group(process, signal.SIGKILL)
-            del self._running[index]
-            if process.returncode:
-                self._failed(index, process.returncode)
-
-    def _failed(self, index: int, returncode: int) -> None:
+        for index, process in list(self._running.items()):
+            if (returncode := process.poll()) is None:
+                returncode = returncode_while_exiting(process.pid)
+            else:
+                _signal_group(process, signal.SIGKILL)
+                del self._running[index]
+            if returncode:
+                self._failures.add(index, returncode)
+        if self._status is None and (cause := self._failures.cause()):
+            self._read(0)  # its last words come first
+            self._hosts.fail(*cause)
+            self._say(cause[1])
+            self._begin_ending(cause[0])
         if self._status is not None:
-            return
-        if returncode > 0:
-            status, reason = returncode, f"process {index} exited with status {returncode}"
-        else:
-            cause = signal.strsignal(-returncode)
-            status = 128 - returncode
-            reason = f"process {index} was ended by signal {-returncode} ({cause})"
-        self._hosts.fail(status, reason)
-        self._say(reason)
-        self._begin_ending(status)
+            # JAX aborts every process that loses the coordinator, so process 0 stays to the end.
+            for index in self._failures.reported & self._running.keys() - {0}:
+                _signal_group(self._running[index], signal.SIGKILL)
 
     def _begin_ending(self, status: int) -> None:
         if self._status is None:
@@ -187,7 +190,11 @@ class Job:
             _signal_group(process, number)
 
     def _working(self) -> list[int]:
-        return [index for index in self._running if index not in self._reported]
+        return [index for index in self._running if index not in self._failures.reported]
+
+    def _unfinished(self) -> bool:
+        undecided = bool(self._failures) and self._status is None
+        return bool(self._working()) or undecided or self._needed()
 
     def _needed(self) -> bool:
         """Whether a failed process 0 is still the coordinator of processes on other hosts."""

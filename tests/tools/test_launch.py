@@ -19,7 +19,7 @@ import pytest
 import jax_ep
 from jax_ep import launch
 from jax_ep.launch import __main__ as cli
-from jax_ep.launch import _devices, _hosts, _mps, _output
+from jax_ep.launch import _blame, _devices, _hosts, _mps, _output
 from jax_ep.launch._error import LaunchError
 
 TIMEOUT = 120  # less than JAX's shutdown barrier, so a process that sits there fails the test
@@ -28,6 +28,15 @@ JOB = {
     "JAX_NUM_PROCESSES": "3",
     "JAX_PROCESS_ID": "2",
 }
+# Memory that is slow to free lets the survivor fail before the victim is gone.
+LOSES_A_PEER = """
+from jax.experimental import multihost_utils
+multihost_utils.sync_global_devices("ready")
+if me == {victim}:
+    os.write(os.memfd_create("batch"), bytes(1 << 27))
+    {death}
+multihost_utils.sync_global_devices("ready")
+"""
 
 
 @pytest.fixture
@@ -151,14 +160,79 @@ def test_an_exception_ends_the_job_after_the_survivor_has_spoken(start, tmp_path
     ("action", "expected", "message"),
     [
         ("if me == 1: sys.exit(7)", 7, "process 1 exited with status 7"),
-        ("if me == 1: os.kill(os.getpid(), 9)", 137, "process 1 was ended by signal 9"),
+        (
+            LOSES_A_PEER.format(victim=1, death="os.kill(os.getpid(), 9)"),
+            137,
+            "1 was ended by signal 9",
+        ),
+        (LOSES_A_PEER.format(victim=0, death="os._exit(3)"), 3, "process 0 exited with status 3"),
     ],
+    ids=["exit", "killed", "coordinator"],
 )
 def test_the_first_failure_gives_the_status(start, action, expected, message):
     source = f"{action}\ntime.sleep(600)"
     status, _, err = finish(start(source, "-n", "2", "--grace", "0", command=("-m", "job")))
     assert status == expected
     assert message in err
+
+
+@pytest.mark.parametrize(
+    ("failures", "expected"),
+    [
+        ([(0, 1, True), (1, -9, False)], 137),
+        ([(0, -6, False), (1, -11, False)], 139),
+        ([(0, 1, True), (1, -6, False)], 134),
+        ([(1, 7, True), (0, 1, True), (1, -9, False)], 7),
+    ],
+)
+def test_an_error_or_an_abort_waits_for_a_likelier_cause(monkeypatch, failures, expected):
+    monkeypatch.setattr(_blame, "_SETTLE_SECONDS", TIMEOUT)
+    seen = _blame.Failures()
+    for index, returncode, reported in failures:
+        assert seen.cause() is None
+        seen.add(index, returncode, reported=reported)
+    monkeypatch.setattr(_blame, "_SETTLE_SECONDS", 0)
+    status, reason = seen.cause()
+    assert (status, reason.split()[1]) == (expected, "1")
+
+
+def test_a_death_is_known_without_waiting_for_it():
+    with subprocess.Popen(["sleep", "600"]) as process:
+        assert _blame.returncode_while_exiting(process.pid) is None
+        process.kill()
+        assert eventually(lambda: _blame.returncode_while_exiting(process.pid) == -9)
+
+
+def test_workers_are_not_ranks_and_miss_a_schedulers_notices(start):
+    launcher = start(
+        """
+        import multiprocessing, signal, subprocess, jax_ep.launch
+        jax_ep.launch.initialize()
+        def alone():
+            return not jax.distributed.is_initialized() and jax.device_count() == 1
+        if __name__ == "__main__":
+            if os.fork() == 0:
+                sys.exit(5)
+            assert os.waitstatus_to_exitcode(os.wait()[1]) == 5
+            with multiprocessing.get_context("spawn").Pool(1) as workers:
+                assert workers.apply_async(alone).get(100)
+            worker, heard = subprocess.Popen(["sleep", "600"]), set()
+            for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU:
+                signal.signal(number, lambda number, _: heard.add(number))
+            print("ready")
+            while len(heard) < 3:
+                time.sleep(0.01)
+            worker.terminate()
+            assert worker.wait() == -signal.SIGTERM
+        """,
+        *("-n", "1", "--grace", "0"),
+    )
+    read_until(launcher, "[0] ready")
+    for number in signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU:
+        launcher.send_signal(number)
+    status, _, err = finish(launcher)
+    assert status == 0, err
+    assert "passed on SIGUSR2" in err
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
@@ -421,6 +495,7 @@ def test_initialize_joins_only_a_described_job_and_only_once(monkeypatch):
     calls = []
     monkeypatch.setattr(jax.distributed, "initialize", lambda **options: calls.append(options))
     monkeypatch.setattr(jax.distributed, "is_initialized", lambda: bool(calls))
+    monkeypatch.setenv("JAX_EP_JOINED", "1 127.0.0.1:1 3 0")  # a parent with another place
     for name in JOB:
         monkeypatch.delenv(name, raising=False)
     for name, value in JOB.items():
