@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-from typing import NamedTuple
 
 import numpy as np
 
@@ -10,26 +9,6 @@ from jax_ep._exchange.spec import resolve_capacity
 from jax_ep.bench._routing import Routing
 
 CAPACITY_FACTOR = 1.25  # as the manual teaches
-
-
-class Shape(NamedTuple):
-    hidden: int
-    experts: int
-    slots: int
-
-
-MODELS = {
-    "deepseek-v3": Shape(7168, 256, 8),
-    "kimi-k2": Shape(7168, 384, 8),
-    "qwen3": Shape(4096, 128, 8),
-    "qwen3-next": Shape(2048, 512, 10),
-    "gpt-oss": Shape(2880, 128, 4),
-    "mixtral": Shape(4096, 8, 2),
-    "olmoe": Shape(2048, 64, 8),
-    "granite": Shape(1024, 32, 8),
-    "llama4": Shape(5120, 16, 1),
-    "nemotron3": Shape(1024, 512, 22),
-}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,18 +1,31 @@
 """The benchmark's flags, and the cases that they describe."""
 
 import argparse
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jax_ep.bench import _output, _routing
-from jax_ep.bench._case import MODELS, Case, Shape
+from jax_ep.bench._case import Case
 from jax_ep.bench._loop import MOST_TOKENS
 from jax_ep.bench._measure import DIRECTIONS
 from jax_ep.bench._routing import InputError, Routing
+from jax_ep.models.families import MODELS
 
 IMPLEMENTATIONS = ["cuda", "xla", "plain"]
 _DTYPES = {"bf16": jnp.bfloat16, "f16": jnp.float16, "f32": jnp.float32}
+
+
+class Shape(NamedTuple):
+    hidden: int
+    experts: int
+    slots: int
+
+
+def _shape(name: str) -> Shape:
+    model = MODELS[name]
+    return Shape(model.width, model.num_experts, model.top_k)
 
 
 def _positive(text: str) -> int:
@@ -74,14 +87,14 @@ def rank_count(args: argparse.Namespace, recorded: Routing | None) -> int:
 
 def cases(args: argparse.Namespace, recorded: Routing | None, ranks: int) -> list[Case]:
     on_cpu = jax.default_backend() == "cpu"
-    default, default_tokens = (Shape(256, 32, 4), 128) if on_cpu else (MODELS["deepseek-v3"], 4096)
+    default, default_tokens = (Shape(256, 32, 4), 128) if on_cpu else (_shape("deepseek-v3"), 4096)
     if recorded is not None:
         _, default_tokens, slots = recorded.expert_ids.shape
         default = Shape(default.hidden, int(recorded.expert_ids.max()) + 1, slots)
     given = {name: value for name in Shape._fields if (value := getattr(args, name))}
     result = []
     for model in args.model or [None]:
-        shape = (MODELS[model] if model else default)._replace(**given)
+        shape = (_shape(model) if model else default)._replace(**given)
         if recorded is not None and (
             shape.slots != default.slots or shape.experts < default.experts
         ):

@@ -15,17 +15,11 @@ import numpy as np
 
 from jax_ep import launch
 from jax_ep.bench import _flags, _layers, _timing
-from jax_ep.bench._case import MODELS, Case
+from jax_ep.bench._case import Case
 from jax_ep.bench._ranks import Ranks, smallest
 from jax_ep.bench._routing import InputError
+from jax_ep.models.families import MODELS
 
-_INTERMEDIATE = {
-    "deepseek-v3": 2048,
-    "kimi-k2": 2048,
-    "qwen3": 1536,
-    "qwen3-next": 512,
-    "granite": 512,
-}
 _RESULT_BYTES = 8 * 2**30  # of the calls that are queued at once
 
 
@@ -73,7 +67,8 @@ def _measure(
     args: argparse.Namespace, case: Case, ranks: Ranks, groups: Any, show: Callable[[str], None]
 ) -> bool:
     """Prints a case's table, and returns whether all results were right."""
-    width = args.intermediate or _INTERMEDIATE.get(case.model or "", max(case.hidden // 2, 1))
+    usual = MODELS[case.model].intermediate if case.model else max(case.hidden // 2, 1)
+    width = args.intermediate or usual
     balanced = _layers.inputs(case, ranks, width, args.shared or 0)
     skewed = balanced[0], ranks.put(np.zeros_like(case.routing.expert_ids)), *balanced[2:]
     programs = _compile(case, ranks, groups, args.capacity_factor, balanced)

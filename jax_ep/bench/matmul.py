@@ -6,6 +6,7 @@ product has the same number of rows in equal groups. Every grouped result is che
 
 import argparse
 import functools
+import math
 import statistics
 import sys
 from collections.abc import Callable
@@ -18,11 +19,24 @@ from jax import lax
 
 import jax_ep
 from jax_ep._experts.select import compute_capability
+from jax_ep.bench import _output
 from jax_ep.bench._timing import sample
+from jax_ep.models.families import MODELS
 
 _PASSES = ("forward", "rows' gradient", "weights' gradient")
 _DENSE = "batched dense"
+_CELL = "{ms:12.3f}{tflop_per_s:7.1f}{share_of_dense:6.0%}"
 _ROOM = 8
+_RANKS, _TOKENS = 8, 4096
+_USUAL_MODELS = ["deepseek-v3", "qwen3-30b", "qwen3-next", "granite"]
+_NUMBERS = {
+    "groups": (32, "experts of each rank, L"),
+    "rows": (32768, "real rows of each rank"),
+    "capacity": (None, "rows with the tail, N (default: no tail)"),
+    "inner": (7168, "the width of a row, A"),
+    "columns": (2048, "the width of the result, B"),
+    "ranks": (1, "ranks under vmap"),
+}
 
 # Each takes one rank's (rows, w, cotangent, sizes).
 _Passes = list[Callable[..., jax.Array]]
@@ -107,58 +121,100 @@ def _seconds(name: str, which: int, function: Callable[..., jax.Array], operands
     return statistics.median(sample(lambda: program(*operands), _ROOM))
 
 
-def _parse(argv: list[str] | None) -> argparse.Namespace:
+def _parse(argv: list[str] | None) -> tuple[argparse.Namespace, list[argparse.Namespace]]:
+    """The flags, and each case's version of them with nothing left open."""
     parser = argparse.ArgumentParser("python -m jax_ep.bench.matmul", description=__doc__)
-    numbers = {
-        "groups": (32, "experts of each rank, L"),
-        "rows": (32768, "real rows of each rank"),
-        "capacity": (None, "rows with the tail, N (default: no tail)"),
-        "inner": (7168, "the width of a row, A"),
-        "columns": (2048, "the width of the result, B"),
-        "ranks": (1, "ranks under vmap"),
-    }
-    for name, (default, text) in numbers.items():
-        parser.add_argument(f"--{name}", type=int, default=default, help=text)
+    parser.add_argument(
+        "--model",
+        nargs="+",
+        choices=MODELS,
+        metavar="NAME",
+        help=f"both products of one of {_RANKS} ranks, with {_TOKENS} tokens each (default, if no "
+        f"size is given: {', '.join(_USUAL_MODELS)})",
+    )
+    for name, (_, text) in _NUMBERS.items():
+        parser.add_argument(f"--{name}", type=int, help=text)
     parser.add_argument("--dtype", default="bfloat16", choices=["bfloat16", "float16", "float32"])
     parser.add_argument("--rivals", nargs="*", choices=_RIVALS, help="default: those that fit")
+    _output.add_flag(parser)
     flags = parser.parse_args(argv)
-    for name in numbers:
-        if (value := getattr(flags, name)) is not None and value < 1:
+    given = {name: value for name in _NUMBERS if (value := getattr(flags, name)) is not None}
+    for name, value in given.items():
+        if value < 1:
             parser.error(f"--{name} must be positive, found {value}.")
-    if flags.rows % flags.groups:
-        parser.error(f"--rows must be a multiple of --groups {flags.groups}, found {flags.rows}.")
-    if flags.capacity and flags.capacity < flags.rows:
-        parser.error(f"--capacity must be at least --rows {flags.rows}, found {flags.capacity}.")
-    if flags.rivals is None:
-        tiled = not any(x % 128 for x in (flags.inner, flags.columns, flags.capacity or flags.rows))
-        hopper = compute_capability() == 9 and flags.dtype != "float32" and tiled
-        flags.rivals = [*_RIVALS][0 if hopper else 1 :] if flags.ranks == 1 else []
-    return flags
+    models = flags.model or ([] if given else _USUAL_MODELS)
+    defaults = {"name": None} | {name: default for name, (default, _) in _NUMBERS.items()}
+    cases = [
+        argparse.Namespace(**defaults | sizes | given, dtype=flags.dtype)
+        for sizes in [sizes for name in models for sizes in _products(name)] or [{}]
+    ]
+    for case in cases:
+        if case.rows % case.groups:
+            parser.error(f"--rows must be a multiple of --groups {case.groups}, found {case.rows}.")
+        if case.capacity and case.capacity < case.rows:
+            parser.error(f"--capacity must be at least --rows {case.rows}, found {case.capacity}.")
+    return flags, cases
 
 
-def main(argv: list[str] | None = None) -> None:
-    flags = _parse(argv)
-    rows, w, cotangent, sizes = operands = _operands(flags)
-    real = rows[:, : flags.rows], w, cotangent[:, : flags.rows], sizes
-    operations = 2 * flags.ranks * flags.rows * flags.inner * flags.columns
-    print(
-        f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {flags.dtype}: rows {rows.shape} "
-        f"with {flags.rows} real, w {w.shape}\nms, TFLOP/s and share of the dense rate\n"
-        + " " * 16
+def _products(name: str) -> list[_output.Record]:
+    model = MODELS[name]
+    groups, rows = -(-model.num_experts // _RANKS), _TOKENS * model.top_k
+    rank = {"groups": groups, "rows": rows - rows % math.lcm(groups, 128)}
+    up = model.intermediate * (2 if model.gated else 1)
+    return [
+        {"name": f"{name} up", **rank, "inner": model.width, "columns": up},
+        {"name": f"{name} down", **rank, "inner": model.intermediate, "columns": model.width},
+    ]
+
+
+def _fitting_rivals(case: argparse.Namespace) -> list[str]:
+    tiled = not any(x % 128 for x in (case.inner, case.columns, case.capacity or case.rows))
+    hopper = compute_capability() == 9 and case.dtype != "float32" and tiled
+    return [*_RIVALS][0 if hopper else 1 :] if case.ranks == 1 else []
+
+
+def _measure(
+    case: argparse.Namespace, rivals: list[str] | None, show: Callable[[str], None]
+) -> _output.Record:
+    rows, w, cotangent, sizes = operands = _operands(case)
+    real = rows[:, : case.rows], w, cotangent[:, : case.rows], sizes
+    teraflops = 2e-12 * case.ranks * case.rows * case.inner * case.columns
+    show(
+        f"\n{case.name or 'case'}: rows {rows.shape} with {case.rows} real, w {w.shape}\n{'':16}"
         + "".join(f"{name:>25}" for name in _PASSES)
     )
     ours = functools.partial(jax_ep.grouped_matmul, zero_tail=False)
     contenders = {_DENSE: _passes(_dense), "grouped_matmul": _passes(ours)}
-    contenders |= {name: _RIVALS[name]() for name in flags.rivals}
+    for name in _fitting_rivals(case) if rivals is None else rivals:
+        contenders[name] = _RIVALS[name]()
     seconds: dict[str, list[float]] = {}
+    results = []
     for name, passes in contenders.items():
         inputs = real if name == _DENSE else operands
-        seconds[name] = [_seconds(name, which, f, inputs) for which, f in enumerate(passes)]
+        try:
+            seconds[name] = [_seconds(name, which, f, inputs) for which, f in enumerate(passes)]
+        except jax.errors.JaxRuntimeError as error:
+            if name not in _RIVALS or "RESOURCE_EXHAUSTED" not in str(error):
+                raise
+            show(f"{name:16}{'out of memory':>25}")
+            continue
         cells = [
-            f"{own * 1e3:12.3f}{operations / own / 1e12:7.1f}{dense / own:6.0%}"
+            {"ms": own * 1e3, "tflop_per_s": teraflops / own, "share_of_dense": dense / own}
             for own, dense in zip(seconds[name], seconds[_DENSE], strict=True)
         ]
-        print(f"{name:16}" + "".join(cells), flush=True)
+        results += [{"impl": name, "pass": p} | c for p, c in zip(_PASSES, cells, strict=True)]
+        show(f"{name:16}" + "".join(map(_CELL.format_map, cells)))
+    return {**vars(case), "results": results}
+
+
+def main(argv: list[str] | None = None) -> None:
+    flags, cases = _parse(argv)
+    output, machine = _output.Output(flags), _output.machine()
+    output.show(
+        f"{machine['device']}, jax {machine['jax']}, {flags.dtype}: ms, TFLOP/s and share of the "
+        "dense rate"
+    )
+    output.finish({**machine, "cases": [_measure(c, flags.rivals, output.show) for c in cases]})
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from jax import lax
 
 import jax_ep
 from jax_ep.bench import __main__ as cli
-from jax_ep.bench import _loop, _measure, _routing, _timing, summary
+from jax_ep.bench import _loop, _measure, _routing, _timing, matmul, summary
 from jax_ep.bench._baseline import Plain, links
 from jax_ep.bench._case import Case
 from jax_ep.bench._library import Library
@@ -218,6 +218,24 @@ def test_fp8_beyond_its_bound_is_wrong(bench, monkeypatch, op):
     status, _, err = bench(*SMALL, "--ranks", "2", "--impl", "xla", "--op", op)
     assert status == 1
     assert f"FAILED: xla {op} is wrong: mismatch in FP8 rows" in err
+
+
+def test_the_matmul_times_both_products_of_a_model(monkeypatch, capsys):
+    def seconds(name, which, function, operands):
+        if name == "lax.ragged_dot":
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
+        return 1e-6 if name == matmul._DENSE else 4e-6
+
+    monkeypatch.setattr(matmul, "_seconds", seconds)
+    matmul.main(["--model", "granite", "--rows", "2", "--groups", "1", "--json"])
+    out, table = capsys.readouterr()
+    up, down = json.loads(out)["cases"]
+    assert [(c["inner"], c["columns"]) for c in (up, down)] == [(1024, 1024), (512, 1024)]
+    last = up["results"][-1]
+    assert (last["impl"], last["share_of_dense"]) == ("grouped_matmul", 0.25)
+    assert last["tflop_per_s"] == pytest.approx(2**22 / 4e6)
+    assert table.count("out of memory") == 2
+    assert len(matmul._parse(["--model", *matmul.MODELS])[1]) == 2 * len(matmul.MODELS)
 
 
 def test_drawn_routing():
