@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ep._experts import activation as real_rows
+from jax_ep._experts import lora
 from jax_ep._experts.matmul import without_tails
 
 Params = Mapping[str, jax.Array]
@@ -23,7 +24,7 @@ class FeedForward:
 
     def dense(self, params: Params, x: jax.Array) -> jax.Array:
         """For a shared expert, which has no biases."""
-        h = x @ jax.lax.collapse(params["w_in"], 1)
+        h = lora.project(jnp.matmul, x, params, "w_in")
 
         # Recomputed, so that the backward pass keeps h and none of its float32 intermediates.
         @jax.checkpoint
@@ -31,17 +32,16 @@ class FeedForward:
             parts = jnp.split(h.astype(jnp.float32), self.parts, axis=-1)
             return self._activate(*parts).astype(h.dtype)
 
-        return activate(h) @ params["w_out"]
+        return lora.project(jnp.matmul, activate(h), params, "w_out")
 
     def __call__(self, params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
         """With a leading axis of experts on each parameter. The tail may hold anything."""
         matmul = functools.partial(without_tails, group_sizes=group_sizes)
-        # Gate and up are one matmul, so that the rows are read once and their gradient is no sum.
-        h = matmul(rows, jax.lax.collapse(params["w_in"], 2))
+        h = lora.project(matmul, rows, params, "w_in")
         if "b_in" in params:
             h += _bias_of_rows(jax.lax.collapse(params["b_in"], 1), group_sizes, len(rows))
         h = real_rows.apply(self._activate, self.parts, h, group_sizes.sum())
-        y = matmul(h, params["w_out"])
+        y = lora.project(matmul, h, params, "w_out")
         if "b_out" in params:
             bias = params["b_out"]
             if self.tensor_axis is not None:

@@ -21,8 +21,8 @@ from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._moe import arguments, dropless
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Experts, Round
-from jax_ep._moe.router import count_slots
 from jax_ep._moe.sharding import Sharded
+from jax_ep._moe.top_k import count_slots
 from jax_ep._placement import Placement
 from jax_ep._runtime.group import Group
 
@@ -128,7 +128,7 @@ class Layer:
     """
 
     one_round: Round
-    body: Callable[[Routed, Any, Any, Axes], tuple[jax.Array, Any]] = _experts_alone
+    body: Callable[[Routed, Any, Any, Axes], tuple[Any, Any]] = _experts_alone
 
     def __call__(
         self,
@@ -136,7 +136,7 @@ class Layer:
         params: dict[str, Any],
         specs: dict[str, Any],
         placement: Placement | None,
-    ) -> tuple[jax.Array, Any]:
+    ) -> tuple[Any, Any]:
         """Takes [..., N] tokens, x first. `params["experts"]` is for the experts."""
         group, num_experts = self.one_round.group, self.one_round.num_experts
         experts, expert_specs = arguments.parameters(

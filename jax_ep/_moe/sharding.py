@@ -18,7 +18,8 @@ from jax_ep._common.axes import Axes
 from jax_ep._runtime.group import Group
 
 # (tokens as [T, ...] arrays, parameters, axes) -> ([T, H], statistics reduced over those axes)
-PerRank = Callable[[Sequence[jax.Array], Any, Axes], tuple[jax.Array, Any]]
+# In place of [T, H] it may give a list: that, then [T, N] arrays that are no partial sums.
+PerRank = Callable[[Sequence[jax.Array], Any, Axes], tuple[Any, Any]]
 
 
 def is_inside(group: Group) -> bool:
@@ -50,7 +51,9 @@ class Sharded:
             # XLA's partitioner crashes on empty arrays, so one masked token stands in.
             one = [jnp.full((1, a.shape[-1]), _padding(a), a.dtype) for a in tokens]
             y, stats = dataclasses.replace(self, token_spec=P())(one, params)
-            return jnp.zeros_like(x, y.dtype, shape=(*x.shape[:-1], y.shape[-1])), stats
+            return jax.tree.map(
+                lambda a: jnp.zeros_like(x, a.dtype, shape=(*x.shape[:-1], a.shape[-1])), y
+            ), stats
         replicated = self._replicated_axes(tokens) if inside else ()
         if self.group._topology.local:
             if inside:
@@ -167,7 +170,8 @@ class Sharded:
         else:
             tokens = [_shares(array, 1)[0] for array in tokens]
         y, stats = self.function(tokens, params, axes.ordered((*self.group._axes, *split)))
-        y = axes.total(y, self._tensor_axes)
+        (y, *others), tree = jax.tree.flatten(y)
+        y = tree.unflatten([axes.total(y, self._tensor_axes), *others])
         if replicated:
             to = "invarying" if axes.is_checked(replicated[0]) else "varying"
             y = jax.lax.all_gather(y, replicated, to=to)
@@ -203,6 +207,9 @@ def _shares(tokens: jax.Array, count: int) -> jax.Array:
     return padded.reshape(count, each, width)
 
 
-def _joined(shares: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    width = shares.shape[-1]
-    return shares.reshape(-1, width)[: math.prod(shape)].reshape(*shape, width)
+def _joined(shares: Any, shape: tuple[int, ...]) -> Any:
+    def join(array: jax.Array) -> jax.Array:
+        width = array.shape[-1]
+        return array.reshape(-1, width)[: math.prod(shape)].reshape(*shape, width)
+
+    return jax.tree.map(join, shares)

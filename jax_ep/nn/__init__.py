@@ -9,6 +9,8 @@ if importlib.util.find_spec("flax") is None:
         name="flax",
     )
 
-from jax_ep.nn._layer import MoE, SelectionBias, Stats
+from jax_ep.nn._body import Stats
+from jax_ep.nn._layer import MoE, SelectionBias
+from jax_ep.nn._restore import restore
 
-__all__ = ["MoE", "SelectionBias", "Stats"]
+__all__ = ["MoE", "SelectionBias", "Stats", "restore"]

@@ -8,36 +8,29 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.sharding import PartitionSpec as P
-from jax.tree_util import Partial
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep._common import checks
-from jax_ep._common.axes import Axes
+from jax_ep._common import axes, checks
 from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._moe import arguments
-from jax_ep._moe.layer import Layer, MoEStats, Routed
+from jax_ep._moe.layer import Layer
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Round
-from jax_ep._moe.router import Router, token_mask
+from jax_ep._moe.router import Router, Routing
 from jax_ep._placement import Placement
 from jax_ep._runtime.group import Group
 from jax_ep.nn import _settings as settings
-from jax_ep.nn._params import Initializer, ParamFactory, Weights
+from jax_ep.nn import _weights
+from jax_ep.nn._body import Body, Stats
+from jax_ep.nn._params import Initializer, ParamFactory
+from jax_ep.nn._weights import Weights
 
 _LECUN_NORMAL = nnx.initializers.lecun_normal()
+_ROUTER = "router_kernel", "router_bias", "selection_bias", "shared_gate"  # Used in float32.
 
 
 class SelectionBias(nnx.Variable[jax.Array]):
     """The router's selection bias. It is no `nnx.Param`, so optimisers leave it alone."""
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class Stats(MoEStats):
-    """`MoEStats`, with the `balance_loss` and `z_loss` of `Routing` over the same tokens."""
-
-    balance_loss: jax.Array
-    z_loss: jax.Array
 
 
 class MoE(nnx.Module):
@@ -68,6 +61,8 @@ class MoE(nnx.Module):
       dtype: of the experts' arithmetic and the output; by default x's. The router uses float32.
       param_dtype: of the parameters.
       kernel_init: initialises each matrix.
+      lora_rank: calls `add_lora` with this rank; 0 for none.
+      lora_alpha: its `alpha`.
     """
 
     def __init__(
@@ -92,6 +87,8 @@ class MoE(nnx.Module):
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
+        lora_rank: int = 0,
+        lora_alpha: float | None = None,
     ) -> None:
         checks.instance("router", router, Router, "jax_ep.Router(top_k=8)")
         checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
@@ -103,6 +100,7 @@ class MoE(nnx.Module):
         width = hidden if latent is None else checks.integer("latent", latent, 1)
         intermediate = checks.integer("intermediate", intermediate, 1)
         checks.integer("shared_intermediate", shared_intermediate, 1 if shared_gate else 0)
+        checks.integer("lora_rank", lora_rank, 0 if lora_alpha is None else 1)
         settings.function("activation", activation)
         settings.function("kernel_init", kernel_init, "nnx.initializers.lecun_normal()")
         for name, flag in ("use_bias", use_bias), ("selection_bias", selection_bias):
@@ -155,9 +153,20 @@ class MoE(nnx.Module):
         if latent is not None:
             self.latent_in = factory.param("latent_in", (hidden, latent), rngs.params())
             self.latent_out = factory.param("latent_out", (latent, hidden), rngs.params())
+        self._lora_scale: float | None = None
+        if lora_rank:
+            self.add_lora(lora_rank, lora_alpha, rngs=rngs)
 
     def __call__(
-        self, x: ArrayLike, mask: ArrayLike | None = None, *, placement: Placement | None = None
+        self,
+        x: ArrayLike,
+        mask: ArrayLike | None = None,
+        *,
+        placement: Placement | None = None,
+        segment_ids: ArrayLike | None = None,
+        expert_ids: ArrayLike | None = None,
+        routing: Routing | None = None,
+        return_routing: bool = False,
     ) -> tuple[jax.Array, Stats]:
         """Maps [..., H] tokens, global or one rank's, to [..., H].
 
@@ -168,6 +177,12 @@ class MoE(nnx.Module):
           mask: bool[...], False for padding. Such tokens may hold NaN. They give zeros, and count
             in no statistic.
           placement: a `Placement`, with `experts` in its order.
+          segment_ids: [...] integers that tell apart the sequences packed into a row, for
+            `Router(balance="sequence")`; 0 is padding.
+          expert_ids: [..., K] integers, a choice to replay. Weights and losses still come from the
+            layer's own logits. An id outside [0, E) masks its slot.
+          routing: replaces the router: its ids and weights are used, and its losses returned.
+          return_routing: adds `stats.routing`.
         """
         x = arguments.activations(x)
         if x.shape[-1] != self.hidden:
@@ -175,25 +190,77 @@ class MoE(nnx.Module):
                 f"expected x of shape [..., {self.hidden}], found {x.shape}. "
                 "Pass tokens with all their channels, last."
             )
-        dtype = jnp.dtype(self.dtype or x.dtype)
-        params = nnx.to_pure_dict(nnx.state(self, (nnx.Param, SelectionBias)))
-        for name in sorted(params.keys() & {"experts", "shared", "latent_in", "latent_out"}):
-            # Before FSDP gathers them.
-            params[name] = jax.tree.map(lambda array: array.astype(dtype), params[name])
-        specs = _specs(dataclasses.replace(self._factory, fsdp_axis=None), params)
-        one_round = Round(
-            self.group, self.num_experts, self._network, self.options, unique_ids=True
+        checks.flag("return_routing", return_routing)
+        real, ids, segments = self.router._checked_tokens(x, mask, expert_ids, segment_ids)
+        given = [] if ids is None else [ids]
+        if routing is not None:
+            checks.instance("routing", routing, Routing, "jax_ep.Routing(expert_ids, weights)")
+            if given:
+                raise ValueError(
+                    "expected expert_ids or routing, found both. Pass expert_ids to weigh them by "
+                    "this layer's router, or routing to bring the weights too."
+                )
+            given = arguments.tokens(x, routing.expert_ids, routing.weights)[1:]
+        by_sequence = self.router.balance == "sequence" and routing is None
+        bound = self._axes_of_sequences(x) if by_sequence else ()
+        wanted = ("ids", "weights") if by_sequence or return_routing else ()
+        body = Body(
+            self.router,
+            self._network,
+            self.num_experts,
+            jnp.dtype(self.dtype or x.dtype),
+            masked=mask is not None or segments is not None,
+            wanted=(*wanted, "logits", "real") if by_sequence else wanted,
         )
-        layer = Layer(one_round, _Body(self.router, self._network, dtype))
-        return layer([x, token_mask(mask, x)[..., None]], params, specs, placement)
+        (y, *own), stats = self._run(body, [x, real[..., None], *given], placement)
+
+        if routing is not None:
+            stats = _with_losses(stats, routing)
+        if wanted:
+            routing = Routing(own[0], own[1], stats.balance_loss, stats.z_loss, stats.score_sums)
+            if by_sequence:
+                routing = self.router._by_sequence(routing, own[2], own[3][..., 0], segments, bound)
+                stats = _with_losses(stats, routing)
+        return y, dataclasses.replace(stats, routing=routing if return_routing else None)
+
+    def add_lora(self, rank: int, alpha: float | None = None, *, rngs: nnx.Rngs) -> None:
+        """Adds (alpha / rank)·A·B to both matrices of every expert, the shared one included.
+
+        The factors are float32 `nnx.LoRAParam`s: `lora_in_a` [R·L, H, rank], `lora_in_b`
+        [R·L, rank, 2, F], `lora_out_a` [R·L, F, rank] and `lora_out_b` [R·L, rank, H]. B starts at
+        zero. By default `alpha` is `rank`.
+        """
+        rank = checks.integer("the LoRA rank", rank, 1)
+        checks.positive("the LoRA alpha", rank if alpha is None else alpha)
+        checks.instance("rngs", rngs, nnx.Rngs, "nnx.Rngs(0)")
+        if self._lora_scale is not None:
+            raise ValueError(
+                "expected a layer without LoRA, found one with. Call merge_lora first."
+            )
+        if len(self.router_kernel.shape) != 2:
+            raise ValueError("expected one layer, found a stack. Call add_lora under nnx.vmap.")
+        for name, weights in self._networks().items():
+            experts = self.num_experts if name == "experts" else None
+            _weights.add_lora(weights, self._factory, experts, rank, rngs)
+        self._lora_scale = 1.0 if alpha is None else float(alpha) / rank
+
+    def merge_lora(self) -> None:
+        """Adds the low-rank terms into the weights, in their dtype, and removes the factors."""
+        if self._lora_scale is None:
+            raise ValueError("expected a layer with LoRA, found none. Pass lora_rank, or add_lora.")
+        for weights in self._networks().values():
+            _weights.merge_lora(weights, self._lora_scale)
+        self._lora_scale = None
 
     def update_bias(self, load: ArrayLike, rate: ArrayLike = 1e-3) -> None:
-        """Applies `Router.update_bias` to the selection bias. Call it once for each step."""
+        """Applies `Router.update_bias` to the selection bias, in float32. Call it once a step."""
         if not hasattr(self, "selection_bias"):
             raise ValueError(
                 "expected a layer with a selection bias, found none. Pass selection_bias=True."
             )
-        self.selection_bias[...] = self.router.update_bias(self.selection_bias[...], load, rate)
+        bias = _weights.read(self, ["selection_bias"])["selection_bias"]
+        # Not by index, which would round it back to bfloat16 if the state was cast to that.
+        self.selection_bias.set_value(self.router.update_bias(bias, load, rate))
 
     def partition_specs(self) -> nnx.State:
         """A `PartitionSpec` for each variable of `nnx.state(self)`: how it is stored.
@@ -203,45 +270,38 @@ class MoE(nnx.Module):
         stack = [None] * (len(self.router_kernel.shape) - 2)
         return jax.tree.map(lambda spec: P(*stack, *spec), _specs(self._factory, nnx.state(self)))
 
+    def _networks(self) -> dict[str, Weights]:
+        return {name: getattr(self, name) for name in ("experts", "shared") if hasattr(self, name)}
 
-@dataclasses.dataclass(frozen=True)
-class _Body:
-    """What one rank does around its routed experts."""
-
-    router: Router
-    network: FeedForward
-    dtype: jnp.dtype
-
-    def __call__(
-        self, routed: Routed, tokens: Any, params: dict[str, Any], axes: Axes
-    ) -> tuple[jax.Array, Stats]:
-        x, real = tokens
-        x = jnp.where(real, x, 0)
-        with jax.named_scope("router"):
-            logits = _exact_dot(x, params["router_kernel"]) + params.get("router_bias", 0)
-            bias = params.get("selection_bias")
-            routing = self.router(logits, bias=bias, mask=real[:, 0], axis_name=axes)
-        x = x.astype(self.dtype)
-        shared = None
-        if "shared" in params:
-            shared = Partial(self._shared, params["shared"], params.get("shared_gate"), x, real)
-        latent = "latent_in" in params
-        y, stats = routed(
-            (x @ params["latent_in"] if latent else x, routing.expert_ids, routing.weights),
-            None if latent else shared,
+    def _run(self, body: Body, tokens: list[jax.Array], placement: Placement | None) -> Any:
+        params: dict[str, Any] = _weights.read(self, ("latent_in", "latent_out"))
+        for name, weights in self._networks().items():
+            params[name] = _weights.network_arrays(weights, self._lora_scale, name)
+        # Before FSDP gathers them.
+        params = jax.tree.map(lambda array: array.astype(body.dtype), params)
+        params |= _weights.read(self, _ROUTER)
+        specs = _specs(dataclasses.replace(self._factory, fsdp_axis=None), params)
+        # Given ids may name an expert twice.
+        unique = len(tokens) == 2
+        one_round = Round(
+            self.group, self.num_experts, self._network, self.options, unique_ids=unique
         )
-        if latent:
-            y = y @ params["latent_out"] + (0 if shared is None else shared())
-        return y, Stats(**vars(stats), balance_loss=routing.balance_loss, z_loss=routing.z_loss)
+        return Layer(one_round, body)(tokens, params, specs, placement)
 
-    def _shared(
-        self, params: Any, gate: jax.Array | None, x: jax.Array, real: jax.Array
-    ) -> jax.Array:
-        with jax.named_scope("shared_expert"):
-            y = self.network.dense(params, x)
-            if gate is not None:
-                y *= jax.nn.sigmoid(_exact_dot(x, gate)).astype(y.dtype)
-            return jnp.where(real, y, 0)
+    def _axes_of_sequences(self, x: jax.Array) -> axes.Axes:
+        """The axes of the caller's own map that a loss for each sequence is averaged over."""
+        spec = self.options.token_spec or P()
+        if split := tuple(filter(axes.is_bound, axes.entries(spec, x.ndim)[x.ndim - 2])):
+            raise ValueError(
+                f'expected whole sequences on each rank for balance="sequence", found token_spec='
+                f"{spec} splitting them over {split} of your own map. Call the layer outside it."
+            )
+        return tuple(filter(axes.is_bound, self.group._axes))
+
+
+def _with_losses(stats: Stats, routing: Routing) -> Stats:
+    balance, z = (jnp.asarray(a, jnp.float32) for a in (routing.balance_loss, routing.z_loss))
+    return dataclasses.replace(stats, balance_loss=balance, z_loss=z, score_sums=routing.score_sums)
 
 
 def _specs(factory: ParamFactory, tree: Any) -> Any:
@@ -250,8 +310,3 @@ def _specs(factory: ParamFactory, tree: Any) -> Any:
         return factory.spec(names[-1], stacked=names[0] == "experts")
 
     return jax.tree.map_with_path(spec, tree)
-
-
-def _exact_dot(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """In float32 proper: a GPU's default rounds operands to ten bits, which flips close choices."""
-    return jnp.dot(x, kernel, precision="highest", preferred_element_type=jnp.float32)

@@ -15,8 +15,22 @@ from jax.typing import DTypeLike
 from jax_ep._common.axes import restricted
 from jax_ep._exchange.spec import experts_per_rank
 from jax_ep._runtime.group import Group
+from jax_ep.nn import _metadata
 
 Initializer = Callable[..., jax.Array]
+
+# The axes of each array of a network, after the experts'. H is split for FSDP, and F for tensors.
+_LAYOUTS = {
+    "w_in": "H2F",
+    "w_out": "FH",
+    "b_in": "2F",
+    "b_out": ".",
+    "lora_in_a": "H.",
+    "lora_in_b": ".2F",
+    "lora_out_a": "F.",
+    "lora_out_b": ".H",
+}
+AXES = {name: len(layout) for name, layout in _LAYOUTS.items()}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,15 +44,20 @@ class ParamFactory:
     fsdp_axis: str | None
 
     def spec(self, name: str, stacked: bool = False) -> P:
-        tensor, fsdp = self.tensor_axis, self.fsdp_axis
-        own = {"w_in": (fsdp, None, tensor), "w_out": (tensor, fsdp), "b_in": (None, tensor)}
-        return P(*([self.group._axis] if stacked else []), *own.get(name, ()))
+        split = {"H": self.fsdp_axis, "F": self.tensor_axis}
+        return P(*([self.group._axis] if stacked else []), *map(split.get, _LAYOUTS.get(name, "")))
 
     def param(
-        self, name: str, shape: tuple[int, ...], key: jax.Array | None, experts: int | None = None
+        self,
+        name: str,
+        shape: tuple[int, ...],
+        key: jax.Array | None,
+        experts: int | None = None,
+        kind: type[nnx.Param] = nnx.Param,
     ) -> nnx.Param:
         """Zeros without a key. Values do not depend on the number of ranks."""
-        return nnx.Param(self.array(name, shape, key, experts))
+        spec = P() if self.group._mesh is None else self.spec(name, experts is not None)
+        return kind(self.array(name, shape, key, experts), **_metadata.describing(spec))
 
     def array(
         self, name: str, shape: tuple[int, ...], key: jax.Array | None, experts: int | None = None
@@ -55,9 +74,9 @@ class ParamFactory:
             return whole(self, shape, experts, key)
         elif isinstance(own, Mesh):
             sharding = NamedSharding(own, spec)
-        return jax.jit(_create_split, static_argnums=range(5), out_shardings=sharding)(
-            mesh, spec, self, shape, experts, key
-        )
+        create = jax.jit(_create_split, static_argnums=range(5), out_shardings=sharding)
+        with jax.disable_jit(False):  # Only a compiled program can split what it makes.
+            return create(mesh, spec, self, shape, experts, key)
 
 
 def _create_split(
@@ -98,22 +117,3 @@ def _create(
         return jnp.zeros((padded, *shape), factory.dtype)
     stack = jax.vmap(one)(jax.random.split(key, experts))
     return jnp.pad(stack, [(0, padded - experts)] + [(0, 0)] * len(shape))
-
-
-class Weights(nnx.Module):
-    """The parameters of a two-layer network, or of a stack of them."""
-
-    def __init__(
-        self,
-        factory: ParamFactory,
-        shape: tuple[int, int, int],
-        experts: int | None,
-        use_bias: bool,
-        rngs: nnx.Rngs,
-    ) -> None:
-        hidden, parts, intermediate = shape
-        self.w_in = factory.param("w_in", shape, rngs.params(), experts)
-        self.w_out = factory.param("w_out", (intermediate, hidden), rngs.params(), experts)
-        if use_bias:
-            self.b_in = factory.param("b_in", (parts, intermediate), None, experts)
-            self.b_out = factory.param("b_out", (hidden,), None, experts)
