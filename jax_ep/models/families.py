@@ -38,9 +38,11 @@ class Family:
     default: Architecture  # What transformers builds from an empty config.json.
     layers: Mapping[str, Any]  # The keys that say which layers are MoE, with their defaults.
     reads: str  # The keys that it takes, beyond H, E and K. Any other must agree with `default`.
+    ignores: str = ""  # Keys that mean something else here.
     prefixes: tuple[str, ...] = ("model.layers",)
     router: str = "mlp.gate"
     selection_bias: str = "mlp.gate.e_score_correction_bias"
+    bias_is_row: bool = False
     experts: tuple[Network, ...] = (_linear("mlp.experts.{}"), _fused("mlp.experts"))
     shared: Network = _linear("mlp.shared_experts")  # noqa: RUF009 (it is frozen)
     published: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=dict)
@@ -145,9 +147,9 @@ FAMILIES = {
         shared=_linear("feed_forward.shared_expert"),
         published={"llama4": {}},
     ),
-    "deepseek_v2": Family(
+    "deepseek_v2": Family(  # K has no default.
         Architecture(
-            4096, 1407, 64, 6, normalize=False, group_score="max", shared_intermediate=2814
+            4096, 1407, 64, 0, normalize=False, group_score="max", shared_intermediate=2814
         ),
         {"num_hidden_layers": 32, "first_k_dense_replace": 0},
         f"{_GROUPED} hidden_act n_shared_experts topk_method",
@@ -201,6 +203,7 @@ FAMILIES = {
         {"layers_block_type": None, "hybrid_override_pattern": "ME*-"},
         f"{_GROUPED} mlp_hidden_act norm_topk_prob moe_shared_expert_intermediate_size "
         "moe_latent_size",
+        ignores="hidden_act use_bias",
         prefixes=("backbone.layers", "model.layers"),
         router="mixer.gate",
         selection_bias="mixer.gate.e_score_correction_bias",
@@ -217,12 +220,21 @@ FAMILIES = {
         | {"moe_layer_start_index": 1, "moe_layer_end_index": -1},
         "moe_intermediate_size hidden_act moe_num_shared_experts",
         selection_bias="mlp.moe_statics.e_score_correction_bias",
+        bias_is_row=True,
     ),
 }
 FAMILIES |= {
     "kimi_k2": FAMILIES["deepseek_v3"],
     "llama4_text": FAMILIES["llama4"],
     "qwen3_5_moe_text": FAMILIES["qwen3_5_moe"],
+}
+
+# Why `nn.MoE` cannot be these.
+REFUSED = {
+    "gemma4": "its router and its experts take different inputs",
+    "gemma4_text": "its router and its experts take different inputs",
+    "longcat_flash": "some of its experts are the identity",
+    "phimoe": "it routes with SparseMixer",
 }
 
 MODELS = {

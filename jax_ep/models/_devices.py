@@ -1,0 +1,184 @@
+"""Reads layers' parameters onto the devices, one rank's share of one parameter at a time."""
+
+import collections
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
+
+from jax_ep._runtime.group import Group
+from jax_ep.models import _host
+from jax_ep.models._checkpoint import Checkpoint
+from jax_ep.models._layout import Layout, Parameter
+from jax_ep.models._quantized import Dequantized, Tensor
+
+Path = tuple[str, ...]
+
+
+class Reader:
+    """Arrays are [layers, rows, ...] in here. A parameter that is not the experts' has one row.
+
+    `homes` is [layers, R·L]: the expert in each row, or E or more for padding.
+    """
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        layout: Layout,
+        indices: Sequence[int],
+        homes: np.ndarray,
+        group: Group,
+        stack: bool,
+    ) -> None:
+        if not isinstance(group._mesh, Mesh | None):
+            raise ValueError(
+                "expected a group with devices to load onto, found one on an AbstractMesh. Make "
+                "it on a Mesh."
+            )
+        self._checkpoint, self._layout, self._indices = checkpoint, layout, indices
+        self._homes, self._mesh, self._ranks, self._stack = homes, group._mesh, group.size, stack
+        self._rows: Sequence[int] = range(homes.shape[1])
+        if self._mesh is not None:
+            split = NamedSharding(self._mesh, PartitionSpec(group._axis))
+            own = split.addressable_devices_indices_map(homes.shape[1:]).values()
+            self._rows = sorted({row for index in own if index for row in self._rows[index[0]]})
+
+    def stored_dtypes(self) -> dict[Path, np.dtype | None]:
+        """None if quantised. This opens every file, so that a fault shows before the long part."""
+        dtypes: dict[Path, np.dtype | None] = {}
+        for parameter in self._layout.parameters:
+            experts = [
+                (layer, expert)
+                for layer in range(len(self._indices))
+                for _, expert in self._experts(parameter, layer, self._rows)
+            ]
+            # A process may hold nothing but padding.
+            tensors = [t for at in experts or [(0, 0)] for t in self._tensors(parameter, *at)]
+            found = {tensor.dtype for tensor in tensors if not isinstance(tensor, Dequantized)}
+            quantized = any(isinstance(tensor, Dequantized) for tensor in tensors)
+            widest = found.pop() if len(found) == 1 else np.dtype(np.float32)
+            dtypes[parameter.path] = None if quantized else widest
+        return dtypes
+
+    def read(
+        self, dtypes: Mapping[Path, DTypeLike], specs: Mapping[Path, PartitionSpec]
+    ) -> dict[Path, jax.Array]:
+        from tqdm import tqdm
+
+        total = sum(
+            len([*self._experts(p, layer, self._rows)])
+            * math.prod(p.shape)
+            * np.dtype(dtypes[p.path]).itemsize
+            for p in self._layout.parameters
+            for layer in range(len(self._indices))
+        )
+        what = f"{len(self._indices)} layers" if self._stack else f"layer {self._indices[0]}"
+        # Left out otherwise, since it would override TQDM_DISABLE.
+        quiet: Any = {"disable": True} if jax.process_index() else {}
+        bar = tqdm(None, f"Loading {what}", total, False, unit="B", unit_scale=True, **quiet)
+        # Shards are put together on single devices, which a mesh in the context would forbid.
+        with bar, jax.set_mesh(None):
+            return {
+                p.path: self._array(p, np.dtype(dtypes[p.path]), specs[p.path], bar.update)
+                for p in self._layout.parameters
+            }
+
+    def _array(
+        self, parameter: Parameter, dtype: np.dtype, spec: PartitionSpec, done: Callable[[int], Any]
+    ) -> jax.Array:
+        layers, count = len(self._indices), self._homes.shape[1] if parameter.routed else 1
+        shape = (count,) * parameter.routed + parameter.shape
+        sharding = self._mesh and NamedSharding(self._mesh, spec)
+        owners: Mapping[Any, Any] = {None: (slice(None),) * len(shape)}
+        if sharding:
+            owners = sharding.addressable_devices_indices_map(shape)
+        by_rows = collections.defaultdict(list)
+        for device, index in owners.items():
+            rows, *inner = index if parameter.routed else (slice(None), *index)
+            by_rows[range(count)[rows]].append((device, (slice(None), slice(None), *inner)))
+
+        shards: dict[Any, jax.Array] = {}
+        for rows, targets in by_rows.items():
+            uncut = (
+                not sharding or sharding.shard_shape(shape)[parameter.routed :] == parameter.shape
+            )
+            if uncut and _shares_host_memory(targets[0][0]):
+                parts = [(range(layers), rows)]
+            else:
+                step = max(count // self._ranks, 1)
+                starts = itertools.product(range(layers), range(0, len(rows), step))
+                parts = [(range(i, i + 1), rows[j : j + step]) for i, j in starts]
+            for some_layers, some_rows in parts:
+                host = _host.zeros((len(some_layers), len(some_rows), *parameter.shape), dtype)
+                _host.run(self._jobs(parameter, host, some_layers, some_rows), done)
+                for device, cut in targets:
+                    part = jax.device_put(self._trimmed(host[cut], parameter), device)
+                    if len(parts) > 1:
+                        whole = self._trimmed(
+                            np.broadcast_to(0, (layers, len(rows), *host[cut].shape[2:])), parameter
+                        )
+                        if device not in shards:
+                            shards[device] = jnp.zeros(whole.shape, dtype, device=device)
+                        at = [some_layers.start] * self._stack
+                        at += [some_rows.start - rows.start] * parameter.routed
+                        part = _insert(shards[device], part, at + [0] * len(parameter.shape))
+                    shards[device] = part.block_until_ready()
+                del host
+        if not sharding:
+            return shards[None]
+        if self._stack:
+            shape, sharding = (layers, *shape), sharding.update(spec=PartitionSpec(None, *spec))
+        return jax.make_array_from_single_device_arrays(shape, sharding, [*shards.values()])
+
+    def _trimmed(self, array: np.ndarray, parameter: Parameter) -> np.ndarray:
+        return array[slice(None) if self._stack else 0, slice(None) if parameter.routed else 0]
+
+    def _jobs(
+        self, parameter: Parameter, out: np.ndarray, layers: range, rows: range
+    ) -> Iterator[_host.Job]:
+        for i, layer in enumerate(layers):
+            for j, expert in self._experts(parameter, layer, rows):
+                tensors = self._tensors(parameter, layer, expert)
+                for piece, tensor in zip(parameter.pieces, tensors, strict=True):
+                    matrix = expert if self._layout.stacked(parameter, piece) else 0
+                    yield from _host.jobs(
+                        _as_matrices(tensor, piece.shape), piece.view(out[i, j]), matrix
+                    )
+
+    def _experts(
+        self, parameter: Parameter, layer: int, rows: Sequence[int]
+    ) -> Iterator[tuple[int, int]]:
+        """The experts among some rows, each after its position."""
+        experts = self._homes[layer, rows].tolist() if parameter.routed else [0]
+        return ((i, e) for i, e in enumerate(experts) if e < self._layout.architecture.num_experts)
+
+    def _tensors(self, parameter: Parameter, layer: int, expert: int) -> list[Tensor]:
+        layout, index = self._layout, self._indices[layer]
+        return [
+            self._checkpoint._open(layout.name(p, index, expert), layout.shape(parameter, p))
+            for p in parameter.pieces
+        ]
+
+
+def _as_matrices(tensor: Tensor, piece: tuple[int, ...]) -> Tensor:
+    """Makes each expert's vector in a stack of them a matrix of one row."""
+    if len(piece) == 1 and not isinstance(tensor, Dequantized):
+        return dataclasses.replace(tensor, shape=(*tensor.shape[:-1], 1, *piece))
+    return tensor
+
+
+def _shares_host_memory(device: Any) -> bool:
+    return (device or jnp.zeros(()).device).platform == "cpu"
+
+
+@functools.partial(jax.jit, donate_argnums=0)
+def _insert(whole: jax.Array, part: jax.Array, at: list[int]) -> jax.Array:
+    return jax.lax.dynamic_update_slice(whole, part, at)

@@ -1,0 +1,166 @@
+"""Loads a checkpoint's MoE layers, as Flax modules or as plain arrays."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
+
+from jax_ep._common import checks
+from jax_ep._moe.options import MoEOptions
+from jax_ep._placement import Placement
+from jax_ep._runtime.group import Group
+from jax_ep.models._checkpoint import Checkpoint, Source, opened
+from jax_ep.models._devices import Path, Reader
+from jax_ep.models._host import float_dtype
+from jax_ep.models._origin import Origin, homes_of
+
+if TYPE_CHECKING:
+    from jax_ep.nn import MoE
+
+
+def load_layer(
+    source: Source,
+    index: int,
+    *,
+    group: Group,
+    param_dtype: DTypeLike | None = None,
+    placement: Placement | None = None,
+    options: MoEOptions = MoEOptions(),  # noqa: B008 (it is frozen)
+    dtype: DTypeLike | None = None,
+    tensor_axis: str | None = None,
+    fsdp_axis: str | None = None,
+) -> MoE:
+    """One layer of a published model. Each process reads only its own ranks' experts.
+
+    Args:
+      source: a folder, a name on the Hugging Face hub, or a `Checkpoint`.
+      index: among all of the model's layers, the dense ones included.
+      group: the ranks that hold the experts.
+      param_dtype: by default as stored. A quantised checkpoint needs one, to be dequantised to.
+        A selection bias is always float32.
+      placement: the order to put the experts in. Pass it to every call of the layer too.
+      options: as in `nn.MoE`. The family sets `weights_first`.
+      dtype: as in `nn.MoE`.
+      tensor_axis: as in `nn.MoE`.
+      fsdp_axis: as in `nn.MoE`.
+    """
+    load = _Load(opened(source), [index], group, param_dtype, placement, stack=False)
+    return load.module(options, dtype=dtype, tensor_axis=tensor_axis, fsdp_axis=fsdp_axis)
+
+
+def load_layers(
+    source: Source,
+    indices: Iterable[int] | None = None,
+    *,
+    group: Group,
+    param_dtype: DTypeLike | None = None,
+    placement: Placement | None = None,
+    options: MoEOptions = MoEOptions(),  # noqa: B008 (it is frozen)
+    dtype: DTypeLike | None = None,
+    tensor_axis: str | None = None,
+    fsdp_axis: str | None = None,
+) -> MoE:
+    """As `load_layer`, but several layers, by default all, stacked on a first axis for `scan`.
+
+    `placement` is one for all of them, or has its arrays stacked likewise.
+    """
+    checkpoint = opened(source)
+    indices = list(checkpoint.moe_layers if indices is None else indices)
+    if not indices:
+        raise ValueError(
+            f"expected one or more of the MoE layers, {list(checkpoint.moe_layers)}, found none. "
+            "Pass indices, of a model that has such layers."
+        )
+    load = _Load(checkpoint, indices, group, param_dtype, placement, stack=True)
+    return load.module(options, dtype=dtype, tensor_axis=tensor_axis, fsdp_axis=fsdp_axis)
+
+
+def load_params(
+    source: Source,
+    index: int,
+    *,
+    group: Group,
+    param_dtype: DTypeLike | None = None,
+    placement: Placement | None = None,
+) -> dict[str, Any]:
+    """As `load_layer`, but without Flax: nested dicts of arrays, named as in `nn.MoE`'s state.
+
+    "experts" is split over the group, ready for `jax_ep.moe`, and the rest is whole.
+    `Checkpoint.architecture` has the router and the activation.
+    """
+    load = _Load(opened(source), [index], group, param_dtype, placement, stack=False)
+    specs = {path: P(group._axis) if path[0] == "experts" else P() for path in load.dtypes}
+    params: dict[str, Any] = {}
+    for (*parent, name), array in load.reader.read(load.dtypes, specs).items():
+        (params.setdefault(parent[0], {}) if parent else params)[name] = array
+    return params
+
+
+class _Load:
+    """Makes every check that it can before any weight is read."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        indices: list[int],
+        group: Group,
+        param_dtype: DTypeLike | None,
+        placement: Placement | None,
+        stack: bool,
+    ) -> None:
+        checks.instance("group", group, Group, "jax_ep.Group(mesh, axis)")
+        wanted = None if param_dtype is None else float_dtype("param_dtype", param_dtype)
+        homes = homes_of(placement, checkpoint.architecture.num_experts, group.size, len(indices))
+        layout, *others = map(checkpoint._layout, indices)
+        if any(other != layout for other in others):
+            raise ValueError(
+                f"{checkpoint._files.folder}: expected layers that are stored alike, found them "
+                "differing. Load them one by one, with load_layer."
+            )
+        self.group, self.reader = group, Reader(checkpoint, layout, indices, homes, group, stack)
+        stored = self.reader.stored_dtypes()
+        self.origin = Origin(
+            layout, tuple(map(int, indices)), (*stored.values(),), (*map(tuple, homes.tolist()),)
+        )
+        self.dtypes: dict[Path, np.dtype] = {}
+        for path, found in stored.items():
+            if (dtype := found if wanted is None else wanted) is None:
+                raise ValueError(
+                    f"{checkpoint._config.path}: expected weights in floats, which is all that a "
+                    f"layer holds, found {'.'.join(path)} quantised. Pass param_dtype=jnp.bfloat16 "
+                    "or jnp.float32, to dequantise them."
+                )
+            self.dtypes[path] = np.dtype(np.float32) if path == ("selection_bias",) else dtype
+
+    def module(self, options: MoEOptions, **settings: Any) -> MoE:
+        from jax_ep.nn import MoE  # It says what to do if Flax is missing.  # isort: skip
+        from flax import nnx
+
+        sizes = self.origin.layout.architecture
+        checks.instance("options", options, MoEOptions, "jax_ep.MoEOptions()")
+        if options.weights_first and not sizes.weights_first:
+            raise ValueError(
+                "expected weights_first=False, since this family weighs its experts' outputs, "
+                "found True. Leave it out of options."
+            )
+        settings |= {name: getattr(sizes, name) for name in _SETTINGS}
+        settings |= {"router": sizes.router, "param_dtype": self.dtypes["experts", "w_in"]}
+        settings["options"] = dataclasses.replace(options, weights_first=sizes.weights_first)
+        layer = nnx.eval_shape(lambda: MoE(group=self.group, rngs=nnx.Rngs(0), **settings))
+        specs: Mapping[Any, Any] = dict(nnx.to_flat_state(layer.partition_specs()))
+        arrays = self.reader.read(self.dtypes, {path: v.get_value() for path, v in specs.items()})
+        for path, variable in nnx.to_flat_state(nnx.state(layer)):
+            variable.set_value(arrays[path])
+        layer._origin = self.origin
+        return layer
+
+
+_SETTINGS = (
+    *("hidden", "intermediate", "num_experts", "activation", "gated", "use_bias"),
+    *("selection_bias", "shared_intermediate", "shared_gate", "latent"),
+)
