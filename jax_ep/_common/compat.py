@@ -1,22 +1,94 @@
-"""Every use of a private part of JAX.
+"""Every use of a private or unstable part of JAX, and every change to JAX.
+
+Importing jax_ep changes nothing in JAX, beyond giving its own primitives their rules. Two things
+are patched later, each only in the programs that need it:
+
+- `ShapedArray.nospec`, by `mend_nested_shard_map`, once a layer nests a shard_map in the caller's.
+- `jax.distributed.initialize`, by `jax_ep.launch`, so that a launched script may still call it.
 
 What dispatch and combine can do without is imported where it is used, so that its renaming in JAX
 cannot break them.
 """
 
 import functools
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax._src import distributed
-from jax._src.ad_checkpoint import name_p
 from jax._src.core import NamedAxisEffect
-from jax._src.dispatch import apply_primitive
-from jax.interpreters import ad
+from jax.extend.core import JaxprEqn, Primitive, primitives, set_current_trace
+from jax.interpreters import partial_eval
+from jax.interpreters.xla import apply_primitive as apply_primitive
 
-__all__ = ["NamedAxisEffect", "apply_primitive", "distributed_client"]
+NEWEST_TESTED = (0, 12, 1)  # as in .ci/run
 
-# JAX has no transpose for checkpoint_name, an identity, so linear_transpose would refuse the ops.
-ad.primitive_transposes.setdefault(name_p, lambda ct, x, *, name: [ct])
+if jax.version.__version_info__ > NEWEST_TESTED:
+    warnings.warn(
+        f"jax_ep has been tested up to jax {'.'.join(map(str, NEWEST_TESTED))}, and found "
+        f"{jax.__version__}. It uses private parts of JAX: if it fails, install a tested version "
+        "or a newer jax-ep.",
+        stacklevel=1,
+    )
+
+
+def axis_effects(axes: Sequence[Any]) -> set[Any]:
+    """Effects that only mark the use of axis names: an operation can be removed or repeated."""
+    return set(map(NamedAxisEffect, axes))
+
+
+def axes_used(jaxpr: Any) -> set[Any]:
+    """The named axes that a jaxpr communicates over."""
+    return {effect.name for effect in jaxpr.effects if isinstance(effect, NamedAxisEffect)}
+
+
+def keep_alive(lowering: Any, value: Any) -> None:
+    """Makes the executable hold `value`. `lowering` is a lowering rule's context."""
+    lowering.module_context.add_keepalive(value)
+
+
+def kept_alive(lowering: Any) -> Sequence[Any]:
+    return lowering.module_context.keepalives
+
+
+def on_side_stream(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `function` an asynchronous call, on one stream for all such calls."""
+    from jax.experimental.scheduling_groups import xla_metadata_call
+
+    return xla_metadata_call(function, _xla_stream_annotation="1", inlineable="false")
+
+
+def register_dce(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:
+    """`rule(used results, equation)` returns the used operands, and an equation or None."""
+
+    def of_any_version(used: list[bool], *rest: Any) -> Any:
+        # JAX 0.12 passes one more argument, which matters only to primitives that take references.
+        (eqn,) = (argument for argument in rest if isinstance(argument, JaxprEqn))
+        return rule(used, eqn)
+
+    partial_eval.dce_rules[primitive] = of_any_version
+
+
+def register_partial_eval(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(known, *operands, **params)` binds what replaces the primitive, or returns None."""
+
+    def process(trace: Any, *operands: Any, **params: Any) -> Any:
+        known = [trace.to_jaxpr_tracer(operand).is_known() for operand in operands]
+        with set_current_trace(trace):
+            results = rule(known, *operands, **params)
+        if results is None:
+            return trace.default_process_primitive(primitive, operands, params)
+        return results
+
+    partial_eval.custom_partial_eval_rules[primitive] = process
+
+
+def without_name(unknown: Any) -> Any:
+    """In a partial evaluation, what `checkpoint_name` made this value of, or else the value."""
+    recipe = unknown.recipe
+    named = getattr(recipe, "primitive", None) is primitives.name_p
+    return recipe.in_tracers[0] if named else unknown
 
 
 def distributed_client() -> Any:

@@ -1,10 +1,9 @@
 """Bringing experts' rows back to their tokens."""
 
 import jax
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from jax_ep._common import checks
+from jax_ep._common import checks, remat
 from jax_ep._exchange import primitives
 from jax_ep._exchange.plan import Plan, open_plan
 from jax_ep._exchange.spec import OUTPUT_NAME
@@ -41,4 +40,4 @@ def combine(
     if weights is not None:
         scales = checks.float32_weights(checks.per_slot("weights", weights, routes.rows.shape))
     out = primitives.combine(array, scales, routes, spec, checks.flag("precise", precise))
-    return checkpoint_name(out, OUTPUT_NAME)
+    return remat.named(out, OUTPUT_NAME)

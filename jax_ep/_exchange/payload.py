@@ -7,10 +7,9 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.typing import ArrayLike
 
-from jax_ep._common import checks, quantization
+from jax_ep._common import checks, quantization, remat
 from jax_ep._common.quantization import FP8, Quantized
 from jax_ep._common.tracing import vary_together
 from jax_ep._exchange import primitives
@@ -71,7 +70,7 @@ class Payload:
     def rows(self, results: Sequence[jax.Array], routes: Routes, spec: Spec) -> Any:
         """The results, in the form of what was sent."""
         warn_of_large_tail(spec, routes.rows.size, results)
-        stream = (checkpoint_name(result, ROWS_NAME) for result in results)
+        stream = (remat.named(result, ROWS_NAME) for result in results)
         rows = tuple(
             _rows(item, self._fp8 if i == 0 else None, stream, routes, spec)
             for i, item in enumerate(self._items)

@@ -29,11 +29,18 @@ class Heaps:
     """Has no endpoints if none of the group's devices is in this process; it can still lower."""
 
     def __init__(
-        self, native: Any, key: int, max_slots: int, sms: int, timeout: float, gated: bool
+        self,
+        native: Any,
+        key: int,
+        max_slots: int,
+        sms: int,
+        timeout: float,
+        has_launch_barrier: bool,
     ) -> None:
         self.native = native
         self.key = key
-        self.gated = gated  # whether a process drives several GPUs that exchange with each other
+        # Whether a process drives several GPUs that exchange with each other.
+        self.has_launch_barrier = has_launch_barrier
         self.max_slots = max_slots
         self.sms = sms  # of each rank
         self.endpoints: list[Any] = []

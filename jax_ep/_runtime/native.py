@@ -9,8 +9,12 @@ from typing import Any
 
 import jax
 
+from jax_ep._runtime import ordering
+
 INTERFACE_VERSION = 2
 PLATFORM = "cuda"
+# Ends the name of a target that XLA does not capture in command buffers.
+UNCAPTURED = "_uncaptured"
 _REINSTALL = "reinstall jax-ep with nvcc on PATH"
 
 
@@ -61,6 +65,14 @@ def load_module(name: str) -> Any:
     if module.INTERFACE_VERSION != INTERFACE_VERSION:
         raise KernelsUnavailable(f"{module.__file__} is of another jax-ep version; {_REINSTALL}")
     platform = {"cuda": "CUDA"}.get(module.PLATFORM, module.PLATFORM)
-    for target, stages in module.handlers().items():
+    for target, stages in _targets(module.handlers()).items():
         jax.ffi.register_ffi_target(target, stages, platform=platform)
     return module
+
+
+def _targets(handlers: dict[str, Any]) -> dict[str, Any]:
+    handlers = {name.replace("_gated", UNCAPTURED): stages for name, stages in handlers.items()}
+    if ordering.command_buffers_keep_order():
+        return handlers
+    # Here and not in the lowering, so that it holds for programs exported elsewhere too.
+    return {name: handlers[name.removesuffix(UNCAPTURED) + UNCAPTURED] for name in handlers}

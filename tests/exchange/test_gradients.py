@@ -74,6 +74,21 @@ class GradientsTest(parameterized.TestCase):
         assert_same(dx, y)
         assert_same(drows, case.routes.dispatch(case.x))
 
+    def test_linear_transpose_through_jit_remat_and_the_map_over_ranks(self):
+        def weighted(x, ids, weights):
+            plan = jax_ep.make_plan(ids, group=self.group, num_experts=5)
+            send = jax.jit(jax.checkpoint(jax_ep.redispatch))
+            return jax_ep.combine(send(x, plan), plan, weights)
+
+        def transposed(x, ids, weights):
+            def linear(x):
+                return self.rig.spmd(self.group, weighted)(x, ids, weights)
+
+            return jax.linear_transpose(linear, x)(x)[0]
+
+        gain = np.where((self.ids >= 0) & (self.ids < 5), self.weights, 0).sum(2, keepdims=True)
+        assert_close(self.rig.call(self.group, jax.jit(transposed), *self.inputs), gain * self.x)
+
     @parameterized.parameters(False, True)
     def test_weighted_combine_is_linear_in_each_argument(self, precise):
         case = Exchange(self.ids, alignment=4, capacity=30)

@@ -133,7 +133,7 @@ class OverlapTest(parameterized.TestCase):
         fn = functools.partial(contract.loss_gradients, group, mode="throughput")
         inputs = self.rig.put(group, contract.layer_inputs(group.size))
         text = jax.jit(self.rig.spmd(group, fn)).lower(*inputs).as_text(debug_info=True)
-        ops = re.findall(r"custom_call @jax_ep_(?:host_|nvshmem_)?(\w+)_gated", text)
+        ops = re.findall(r"custom_call @jax_ep_(?:host_|nvshmem_)?(\w+)_uncaptured", text)
         self.assertCountEqual(ops, ["plan", "dispatch", "combine", "combine_vjp", "combine"])
         self.assertEqual(text.count("_xla_stream_annotation"), len(ops))
         for op in ops:

@@ -6,9 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.scheduling_groups import xla_metadata_call
 
+from jax_ep._common import compat
 from jax_ep._exchange.spec import Spec, plan_scratch_words
+from jax_ep._runtime import native, ordering
 
 
 class _CallSite:
@@ -24,7 +25,7 @@ class _CallSite:
 
 def custom_call(
     name: str,
-    module: Any,
+    lowering: Any,
     spec: Spec,
     results: Sequence[jax.ShapeDtypeStruct],
     params: dict[str, Any],
@@ -32,15 +33,17 @@ def custom_call(
     """Returns a function of the primitive's operands that calls the handler `jax_ep_<name>`."""
     heaps = spec.group._heaps
     assert heaps is not None
-    if tuple(module.platforms) != (heaps.native.PLATFORM,):
+    platforms = tuple(lowering.module_context.platforms)
+    if platforms != (heaps.native.PLATFORM,):
         raise ValueError(
             f"expected a program for {heaps.native.PLATFORM}, where {spec.group} runs, found one "
-            f"for {', '.join(module.platforms)}. Put the inputs on the group's devices, or make "
+            f"for {', '.join(platforms)}. Put the inputs on the group's devices, or make "
             'the group with backend="xla".'
         )
     # Ranks lower the same program, so they number its calls alike.
-    site = sum(isinstance(k, _CallSite) and k.group is spec.group for k in module.keepalives)
-    module.add_keepalive(_CallSite(spec.group))
+    kept = compat.kept_alive(lowering)
+    site = sum(isinstance(k, _CallSite) and k.group is spec.group for k in kept)
+    compat.keep_alive(lowering, _CallSite(spec.group))
     attributes = {
         "group": heaps.key,
         "site": site,
@@ -60,8 +63,9 @@ def custom_call(
             attributes[option] = getattr(payload_spec.cast, option, False)
 
     overlap = spec.group._overlap
-    # XLA does not capture the gated targets in graphs, where a stream's order would be lost.
-    target = f"{heaps.native.TARGET_PREFIX}{name}{'_gated' * (heaps.gated or overlap)}"
+    # A command buffer would skip the launch barrier, and lose the side stream's order.
+    suffix = native.UNCAPTURED if heaps.has_launch_barrier or overlap else ""
+    target = heaps.native.TARGET_PREFIX + name + suffix
 
     def call(*operands: jax.Array) -> Sequence[jax.Array]:
         if name.startswith("plan") and not attributes["has_rank"]:
@@ -74,7 +78,8 @@ def custom_call(
         handler = jax.ffi.ffi_call(target, [*results, *scratch])
         return handler(*operands, **{k: np.int64(v) for k, v in attributes.items()})[: len(results)]
 
-    # All overlapping groups share the stream, so exchanges run one at a time, in program order.
-    return (
-        xla_metadata_call(call, _xla_stream_annotation="1", inlineable="false") if overlap else call
-    )
+    # All overlapping groups share the stream, so their exchanges too run one at a time.
+    placed = compat.on_side_stream(call) if overlap else call
+    if heaps.native.PLATFORM == "cpu" and not spec.group._topology.local:
+        return ordering.like_a_collective(placed, results, spec.group._axis)
+    return placed

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
+from jax.interpreters.xla import apply_primitive
 from jax.sharding import PartitionSpec
 
 from jax_ep._common import compat
@@ -26,7 +27,7 @@ def define(name: str, types: Types, composite: Callable[..., Any] | None = None)
     """
     primitive = Primitive(f"ep_{name}")
     primitive.multiple_results = True
-    primitive.def_impl(functools.partial(compat.apply_primitive, primitive))
+    primitive.def_impl(functools.partial(apply_primitive, primitive))
     primitive.def_effectful_abstract_eval(functools.partial(_abstract_eval, types))
     batching.fancy_primitive_batchers[primitive] = functools.partial(_batch, primitive)
     if composite is None:
@@ -59,8 +60,7 @@ def _abstract_eval(
         jax.core.ShapedArray(t.shape, t.dtype, sharding=sharding, manual_axis_type=avals[0].mat)
         for t in _result_types(types, avals, spec, stacked, params)
     ]
-    # This effect only marks the use of an axis name: an exchange can still be removed or repeated.
-    return results, set() if stacked else set(map(compat.NamedAxisEffect, spec.group._axes))
+    return results, set() if stacked else compat.axis_effects(spec.group._axes)
 
 
 def _batch(
@@ -91,7 +91,7 @@ def _lower(
 ) -> Any:
     if spec.group.backend == "cuda":
         results = _result_types(types, ctx.avals_in, spec, stacked, params)
-        function = cuda.custom_call(name, ctx.module_context, spec, results, params)
+        function = cuda.custom_call(name, ctx, spec, results, params)
     else:
         function = functools.partial(getattr(xla, name), spec, **params)
         if stacked:

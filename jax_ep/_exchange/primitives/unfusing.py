@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-from jax.extend.core import JaxprEqn, Primitive, set_current_trace
-from jax.interpreters import partial_eval
+from jax.extend.core import Primitive
 
+from jax_ep._common import compat
 from jax_ep._exchange.primitives.base import bind
 from jax_ep._exchange.primitives.exchanges import (
     combine_vjp_p,
@@ -18,14 +18,12 @@ from jax_ep._exchange.primitives.exchanges import (
 from jax_ep._exchange.spec import PLAN_ARRAYS, Routes
 
 
-def _plan_first(trace: Any, *tracers: Any, **params: Any) -> Any:
+def _plan_first(known: list[bool], *operands: Any, **params: Any) -> Any:
     """Plans at once if only the ids are known, as in `jax.linear_transpose`."""
-    known = [trace.to_jaxpr_tracer(tracer).is_known() for tracer in tracers]
     if all(known) or not all(known[-2:]):
-        return trace.default_process_primitive(plan_dispatch_p, tracers, params)
-    with set_current_trace(trace):
-        plan = bind(plan_p, *tracers[-2:], **_without_payload_spec(params))
-        return bind(dispatch_p, *tracers[:-2], *plan[-len(Routes._fields) :], **params) + plan
+        return None
+    plan = bind(plan_p, *operands[-2:], **_without_payload_spec(params))
+    return bind(dispatch_p, *operands[:-2], *plan[-len(Routes._fields) :], **params) + plan
 
 
 def _without_payload_spec(params: dict[str, Any]) -> dict[str, Any]:
@@ -43,10 +41,8 @@ def _only(
     )
 
 
-def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
+def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     """Dead code elimination: a half whose results nobody reads moves no payload."""
-    # JAX 0.12 passes one more argument, which matters only to primitives that take references.
-    (eqn,) = (argument for argument in rest if isinstance(argument, JaxprEqn))
     count = len(eqn.invars)
     if not any(used):
         return [False] * count, None
@@ -61,6 +57,6 @@ def _prune(used: list[bool], *rest: Any) -> tuple[list[bool], Any]:
     return [True] * count, eqn
 
 
-partial_eval.custom_partial_eval_rules[plan_dispatch_p] = _plan_first
-partial_eval.dce_rules[plan_dispatch_p] = _prune
-partial_eval.dce_rules[combine_vjp_p] = _prune
+compat.register_partial_eval(plan_dispatch_p, _plan_first)
+compat.register_dce(plan_dispatch_p, _prune)
+compat.register_dce(combine_vjp_p, _prune)
