@@ -3,6 +3,9 @@
 Each tile serves one expert, and the loops visit only groups and tiles that have rows, so the work
 follows the rows that arrived and not the capacity or the number of experts. `lax.ragged_dot` on
 CPU multiplies every row by every expert.
+
+On CPUs, XLA slices and updates bfloat16 by way of a float32 copy of the whole array. So results are
+built as bits, and a barrier keeps an operand's conversion in the loop, to fuse with the slice.
 """
 
 from collections.abc import Callable
@@ -40,12 +43,13 @@ def product(
 
         def write(out: jax.Array, i: jax.Array, j: jax.Array, mine: jax.Array) -> jax.Array:
             new = _dot(_rows(rows, i, tile), matrix, (1, int(transposed)), precision)
-            merged = jnp.where(mine, new.astype(dtype), _rows(out, j, tile))
+            merged = jnp.where(mine, _bits(new.astype(dtype)), _rows(out, j, tile))
             return lax.dynamic_update_slice_in_dim(out, merged, j, 0, allow_negative_indices=False)
 
         return _fold_tiles(write, out, group, tile, num_rows)
 
-    return _fold_groups(apply_expert, tiles.fold(jnp.zeros(shape, dtype), 1), groups).reshape(shape)
+    out = _fold_groups(apply_expert, _bits(tiles.fold(jnp.zeros(shape, dtype), 1)), groups)
+    return out.view(dtype).reshape(shape)
 
 
 def outer(
@@ -69,10 +73,10 @@ def outer(
 
     def sum_group(out: jax.Array, group: tiles.Groups) -> jax.Array:
         total = _fold_tiles(add, jnp.zeros(shape, _accumulator(left, right)), group, tile, num_rows)
-        return lax.dynamic_update_index_in_dim(out, total.astype(dtype), group.matrix, 0)
+        return lax.dynamic_update_index_in_dim(out, _bits(total.astype(dtype)), group.matrix, 0)
 
-    out = _fold_groups(sum_group, jnp.zeros((sizes.size, *shape), dtype), groups)
-    return out.reshape(*sizes.shape, *shape)
+    out = _fold_groups(sum_group, _bits(jnp.zeros((sizes.size, *shape), dtype)), groups)
+    return out.view(dtype).reshape(*sizes.shape, *shape)
 
 
 def _tile_rows(num_rows: int, num_groups: int) -> int:
@@ -122,11 +126,17 @@ def _fold_tiles(
     return lax.while_loop(lambda state: state[0] < group.size, step, (jnp.int32(0), value))[1]
 
 
+def _bits(array: jax.Array) -> jax.Array:
+    return array.view(jnp.uint16) if array.dtype == jnp.bfloat16 else array
+
+
 def _take(array: jax.Array, index: jax.Array) -> jax.Array:
-    return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
+    return _rows(array, index, 1)[0]
 
 
 def _rows(array: jax.Array, first: jax.Array, count: int) -> jax.Array:
+    if array.dtype == jnp.bfloat16:
+        array, first = lax.optimization_barrier((array, first))
     return lax.dynamic_slice_in_dim(array, first, count, allow_negative_indices=False)
 
 
