@@ -50,7 +50,7 @@ def total(tree: Any, axes: Any) -> Any:
 
 def entries(spec: PartitionSpec, ndim: int = 0) -> list[Axes]:
     """The axes that split each of at least `ndim` dimensions."""
-    found = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec]
+    found = [() if e is None else e if isinstance(e, tuple) else (e,) for e in spec.partitions]
     return found + [()] * (ndim - len(found))
 
 

@@ -25,6 +25,14 @@ def detached_if_empty(array: jax.Array) -> jax.Array:
     return array if array.size else jnp.zeros_like(array)
 
 
+def on_bits(function: Callable[[jax.Array], jax.Array], array: jax.Array) -> jax.Array:
+    """Applies a function of the leading axes. PRNG keys cannot be padded, so it gets their data."""
+    if not jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return function(array)
+    data = function(jax.random.key_data(array))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(array))
+
+
 def one_by_one(
     function: Callable[..., Any], operands: Sequence[jax.Array], dims: Sequence[int | None]
 ) -> Any:

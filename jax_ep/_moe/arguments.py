@@ -8,9 +8,11 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from jax_ep._common import axes, checks
+from jax_ep._common.tracing import on_bits
 from jax_ep._exchange.spec import experts_per_rank
 from jax_ep._moe.rounds import Experts
 from jax_ep._moe.sharding import is_inside
+from jax_ep._moe.storage import Use
 from jax_ep._placement import Placement
 from jax_ep._runtime.group import Group
 
@@ -43,10 +45,28 @@ def tokens(x: Any, expert_ids: Any, weights: Any) -> list[jax.Array]:
     return [x, checks.int32_ids(ids), checks.float32_weights(weights)]
 
 
+def uses(params: Any, specs: Any, stored: Any, group: Group) -> Any:
+    """A `Use` for each parameter, from two prefix trees of specs."""
+
+    def use(path: Any, array: Any, spec: Any, stored: Any) -> Use:
+        name = f"params{jax.tree_util.keystr(path)}"
+        checks.instance(f"the spec of {name}", spec, P, f"jax.P({group._axis!r})")
+        checks.instance(f"the stored spec of {name}", stored, P, f"jax.P({group._axis!r}, 'dp')")
+        if len(stored) > np.ndim(array):
+            raise ValueError(
+                f"expected the stored spec of {name} to fit its shape, {np.shape(array)}, found "
+                f"{stored}. Give stored_specs an entry for each array."
+            )
+        return Use(spec, stored)
+
+    given = P(group._axis) if specs is None else specs, P() if stored is None else stored
+    return jax.tree.map_with_path(use, params, *(jax.tree.broadcast(s, params) for s in given))
+
+
 def parameters(
     params: Any, specs: Any, group: Group, num_experts: int, placement: Placement | None
-) -> tuple[Any, Any]:
-    """The parameters with L experts for every rank, and a spec for each."""
+) -> Any:
+    """The parameters with L experts for every rank. `specs` has a spec for each."""
     inside, local = is_inside(group), experts_per_rank(num_experts, group.size)
     ranks = 1 if inside else group.size
     lengths = {ranks * local}
@@ -58,7 +78,6 @@ def parameters(
 
     def checked(path: Any, array: Any, spec: Any) -> jax.Array:
         name, array = f"params{jax.tree_util.keystr(path)}", jnp.asarray(array)
-        checks.instance(f"the spec of {name}", spec, P, f"jax.P({group._axis!r})")
         if not set(axes.named_in(spec)) & set(group._axes):
             return array
         if axes.entries(spec)[0] != group._axes:
@@ -74,12 +93,11 @@ def parameters(
                 f"and inside a map split them over {group._axis!r}."
             )
         missing = ranks * local - len(array)
-        return (
-            jnp.pad(array, [(0, missing)] + [(0, 0)] * (array.ndim - 1)) if missing > 0 else array
-        )
+        if missing <= 0:
+            return array
+        return on_bits(lambda a: jnp.pad(a, [(0, missing)] + [(0, 0)] * (a.ndim - 1)), array)
 
-    specs = jax.tree.broadcast(specs, params)
-    return jax.tree.map_with_path(checked, params, specs), specs
+    return jax.tree.map_with_path(checked, params, specs)
 
 
 def checked_experts(experts: Experts) -> Experts:

@@ -2,46 +2,24 @@
 
 import dataclasses
 import functools
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec as P
 from jax.tree_util import Partial
 from jax.typing import ArrayLike
 
-from jax_ep._common import axes as _axes
 from jax_ep._common import checks
 from jax_ep._common.axes import Axes
-from jax_ep._exchange.spec import OUTPUT_NAME
 from jax_ep._experts.feed_forward import FeedForward
-from jax_ep._moe import arguments, dropless
+from jax_ep._moe import arguments, storage
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Experts, Round
+from jax_ep._moe.schedule import MoEStats, run_rounds
 from jax_ep._moe.sharding import Sharded
-from jax_ep._moe.top_k import count_slots
 from jax_ep._placement import Placement
 from jax_ep._runtime.group import Group
-
-
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class MoEStats:
-    """What a call did, over the group and every other axis that the layer mapped itself.
-
-    Attributes:
-      load: int32[E], the slots that chose each expert, dropped or not.
-      dropped: int32[], the slots that were dropped.
-      rounds: int32[], the most rounds that any rank ran.
-    """
-
-    load: jax.Array
-    dropped: jax.Array
-    rounds: jax.Array
-
 
 Routed = Callable[..., tuple[jax.Array, MoEStats]]
 
@@ -57,6 +35,7 @@ def moe(
     num_experts: int,
     options: MoEOptions = MoEOptions(),  # noqa: B008 (it is frozen)
     param_specs: Any = None,
+    stored_specs: Any = None,
     placement: Placement | None = None,
     alignment: int = 1,
     zero_tail: bool = True,
@@ -64,7 +43,7 @@ def moe(
     """Gives each token the weighted sum of its experts' outputs. By default nothing is dropped.
 
     Call it on global arrays, or on one rank's inside a `shard_map` or `vmap` over the group.
-    Call it under `jit`, since every eager call compiles again:
+    Call it under `jit`, since with experts of your own every eager call compiles again:
 
     ```python
     def experts(w, rows, group_sizes):
@@ -89,6 +68,9 @@ def moe(
       param_specs: how `experts` wants `params` split, as a prefix tree of `PartitionSpec`. By
         default only the first axis is, over the group. `P()` gives every rank a whole array. Any
         other axis named is tensor parallel: `experts` returns partial sums, which are added up.
+      stored_specs: how `params` are stored along Auto axes, likewise; along Explicit ones their
+        types say it. The layer gathers them, so that their gradients are reduce-scattered. Over
+        the axes of your own map, gather them yourself.
       placement: a `Placement`, with `params` in its order.
       alignment: as in `dispatch`.
       zero_tail: as in `dispatch`. False is faster, if `experts` keeps whatever is in the tail,
@@ -110,8 +92,8 @@ def moe(
     if not isinstance(experts, FeedForward):
         experts = arguments.checked_experts(experts)
     one_round = Round(group, num_experts, experts, options, alignment, zero_tail)
-    specs = {"experts": P(group._axis) if param_specs is None else param_specs}
-    return Layer(one_round)(tokens, {"experts": params}, specs, placement)
+    uses = arguments.uses(params, param_specs, stored_specs, group)
+    return Layer(one_round)(tokens, {"experts": params}, {"experts": uses}, placement)
 
 
 def _experts_alone(routed: Routed, tokens: Any, *_: Any) -> tuple[jax.Array, MoEStats]:
@@ -134,78 +116,67 @@ class Layer:
         self,
         tokens: Sequence[jax.Array],
         params: dict[str, Any],
-        specs: dict[str, Any],
+        uses: dict[str, Any],
         placement: Placement | None,
     ) -> tuple[Any, Any]:
-        """Takes [..., N] tokens, x first. `params["experts"]` is for the experts."""
-        group, num_experts = self.one_round.group, self.one_round.num_experts
-        experts, expert_specs = arguments.parameters(
-            params["experts"], specs["experts"], group, num_experts, placement
-        )
-        params, specs = params | {"experts": experts}, specs | {"experts": expert_specs}
+        """Takes [..., N] tokens, x first, and a `Use` for each parameter.
 
-        def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[jax.Array, Any]:
+        `params["experts"]` is for the experts.
+        """
+        experts, group = self.one_round.experts, self.one_round.group
+        leaves, tree = jax.tree.flatten(uses)
+        # Other experts may close over anything, which a trace that is kept would freeze.
+        version = _activation_text(experts) if isinstance(experts, FeedForward) else None
+        if version is None:
+            return self._run(uses, tokens, params, placement)
+        group._check_open("moe")
+        return _program(self, tree, tuple(leaves), version)(tokens, params, placement)
+
+    def _run(
+        self, uses: Any, tokens: Sequence[jax.Array], params: Any, placement: Placement | None
+    ) -> tuple[Any, Any]:
+        group, options = self.one_round.group, self.one_round.options
+        specs = jax.tree.map(lambda use: use.spec, uses["experts"])
+        experts = arguments.parameters(
+            params["experts"], specs, group, self.one_round.num_experts, placement
+        )
+        params, uses = storage.widened(params | {"experts": experts}, uses, options.gradient_dtype)
+
+        def on_rank(tokens: Any, given: Any, axes: Axes) -> tuple[Any, Any]:
             params, placement = given
 
             def routed(slots: Any, beside: Partial | None = None) -> tuple[jax.Array, MoEStats]:
                 return run_rounds(
-                    self.one_round, slots, params["experts"], placement, expert_specs, axes, beside
+                    self.one_round, slots, params["experts"], placement, specs, axes, beside
                 )
 
             return self.body(routed, tokens, params, axes)
 
-        whole = jax.tree.map(lambda _: P(), placement)
-        sharded = Sharded(on_rank, group, (specs, whole), self.one_round.options.token_spec)
+        uses = uses, jax.tree.map(lambda _: storage.Use(P()), placement)
+        sharded = Sharded(on_rank, group, uses, options.token_spec, options.gradient_dtype)
         return sharded(tokens, (params, placement))
 
 
-def run_rounds(
-    one_round: Round,
-    tokens: Any,
-    params: Any,
-    placement: Placement | None,
-    specs: Any,
-    axes: Axes,
-    beside: Partial | None = None,
-) -> tuple[jax.Array, MoEStats]:
-    """One rank's part of the layer, from its (x, ids, weights). Statistics are over `axes`.
+@functools.lru_cache(maxsize=64)
+def _program(layer: Layer, tree: Any, uses: tuple[storage.Use, ...], _: str) -> Any:
+    """One function for all equal layers, so that JAX traces, differentiates and lowers it once."""
 
-    `beside` gives a further term. It is part of the first round, whose exchanges it can overlap.
+    def moe_layer(*arguments: Any) -> tuple[Any, Any]:
+        return layer._run(tree.unflatten(uses), *arguments)
+
+    return jax.jit(moe_layer)
+
+
+def _activation_text(experts: FeedForward) -> str | None:
+    """What the activation computes by now, or None if that text would not say it all.
+
+    It is the caller's function, and may read a value that has changed since the last call.
     """
-    x, ids, weights = tokens
-    group = one_round.group
-    ids = jnp.where((ids >= 0) & (ids < one_round.num_experts), ids, -1)
-    ids = _axes.vary(ids, axes)
-    load = jax.lax.psum(count_slots(ids, one_round.num_experts), axes)
-
-    # Gradients are summed where a value starts to vary. Here that is once, on tokens; left to the
-    # operations it would be in every round, on rows.
-    named = {axis for spec in jax.tree.leaves(specs) for axis in _axes.named_in(spec)}
-    x, weights, params = _axes.vary((x, weights, params), named | _axes.varying(ids))
-    if placement is not None:
-        ids = placement.route(ids, group=group)
-        params = arguments.replicated(params, specs, placement, group)
-        one_round = dataclasses.replace(one_round, num_experts=placement.num_replicas)
-    routed = _axes.varying(ids)
-    ids = _axes.vary(ids, _axes.varying(x))
-
-    def statistic(value: jax.Array) -> jax.Array:
-        over = _axes.ordered({*axes, *(_axes.varying(value) - routed)})
-        return jax.lax.pmax(_axes.vary(jax.lax.stop_gradient(value), over), over)
-
-    shapes = [(count, ids.shape[1]) for count in one_round.micro_batches(len(ids))]
-    capacities = [one_round.capacity(*shape) for shape in shapes]
-    first = functools.partial(one_round.run, capacities, beside=beside)
-    dropped, rounds = jnp.int32(0), jnp.int32(1)
-    if capacities == [one_round.worst_case(*shape) for shape in shapes]:
-        y, _ = first(ids, x, weights, params)
-    elif not one_round.options.dropless:
-        y, left = first(ids, x, weights, params)
-        dropped = statistic(jax.lax.psum((left >= 0).sum(dtype=jnp.int32), axes))
-    else:
-        # Half the rows leave room for the float32 sums of the parameters' gradients.
-        half = math.ceil(sum(capacities) / (2 * one_round.alignment)) * one_round.alignment
-        later = functools.partial(one_round.run, [half])
-        y, rounds = dropless.run(first, later, ids, x, weights, params)
-        y, rounds = checkpoint_name(y, OUTPUT_NAME), statistic(rounds)
-    return y, MoEStats(load, dropped, rounds)
+    activate, parts = experts._activate, [jax.ShapeDtypeStruct((1, 1), "f4")] * experts.parts
+    try:
+        hash(experts)
+        # A new function each time, or JAX would answer from its cache.
+        traced = jax.make_jaxpr(functools.partial(activate))(*parts)
+    except Exception:  # It needs its real width or axes. The real trace reports any other fault.
+        return None
+    return None if traced.consts else str(traced)

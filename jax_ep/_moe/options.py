@@ -3,7 +3,9 @@
 import dataclasses
 import math
 
+import jax.numpy as jnp
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 
 from jax_ep._common import checks
 from jax_ep._common.quantization import FP8
@@ -16,7 +18,7 @@ class MoEOptions:
     Attributes:
       capacity_factor: a rank's rows, as a multiple of what balanced routing sends it. `math.inf`
         holds the worst case. None gives 1.75 if `dropless`, and the worst case if not or if that
-        is small.
+        is small: 4096 rows, or with the built-in experts 128 MiB more.
       dropless: whether slots beyond the capacity run in further rounds, or are dropped. Further
         rounds allow first derivatives in reverse mode only.
       weights_first: applies the router's weights to the experts' inputs, not their outputs.
@@ -26,8 +28,10 @@ class MoEOptions:
       overlap: splits the tokens in two, so that one half's exchanges run beside the other's
         experts. None follows the group's `overlap`.
       mode: as in `dispatch`.
-      precise: as in `combine`. It holds within each round.
+      precise: as in `combine`. It holds however many rounds run.
       fp8: as in `dispatch`.
+      gradient_dtype: `jnp.float32` sums the parameters' gradients over ranks in float32. By default
+        they are summed in the dtype that the experts compute in, which moves fewer bytes.
     """
 
     capacity_factor: float | None = None
@@ -38,6 +42,7 @@ class MoEOptions:
     mode: str = "auto"
     precise: bool = False
     fp8: FP8 | None = None
+    gradient_dtype: DTypeLike | None = None
 
     def __post_init__(self) -> None:
         if self.capacity_factor is not None and self.capacity_factor != math.inf:
@@ -49,6 +54,11 @@ class MoEOptions:
         checks.choice("mode", self.mode, ("auto", "throughput", "latency"))
         if self.token_spec is not None:
             checks.instance("token_spec", self.token_spec, PartitionSpec, 'jax.P(("dp", "ep"))')
+        if self.gradient_dtype not in (None, "float32", jnp.float32, jnp.dtype("float32")):
+            raise TypeError(
+                f"expected gradient_dtype to be float32 or None, found {self.gradient_dtype!r}. "
+                "Pass jnp.float32."
+            )
         if self.fp8 is not None:
             checks.instance("fp8", self.fp8, FP8, "jax_ep.FP8()")
             if self.weights_first and not self.fp8.dequantize:

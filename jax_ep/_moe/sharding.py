@@ -4,6 +4,9 @@ Every mesh axis is made manual, since XLA cannot partition an exchange or a grou
 """
 
 import dataclasses
+import functools
+import itertools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,7 +18,11 @@ from jax.sharding import PartitionSpec as P
 
 from jax_ep._common import axes, compat
 from jax_ep._common.axes import Axes
+from jax_ep._moe import shares
+from jax_ep._moe.storage import Use
 from jax_ep._runtime.group import Group
+
+_log = logging.getLogger("jax_ep.moe")
 
 # (tokens as [T, ...] arrays, parameters, axes) -> ([T, H], statistics reduced over those axes)
 # In place of [T, H] it may give a list: that, then [T, N] arrays that are no partial sums.
@@ -32,24 +39,25 @@ def is_inside(group: Group) -> bool:
 
 @dataclasses.dataclass(frozen=True)
 class Sharded:
-    """A per-rank function, with the specs of what it takes.
+    """A per-rank function, with a `Use` for each of its parameters.
 
-    `specs` has one for each parameter. The function's output is summed over the axes that they
-    name beside the group's. Tokens are padded with -1 if they are integers, and else with zero.
+    The function's output is summed over the axes that their specs name beside the group's. Tokens
+    are padded with -1 if they are integers, and else with zero.
     """
 
     function: PerRank
     group: Group
-    specs: Any
+    uses: Any
     token_spec: P | None
+    gradient_dtype: Any
 
-    def __call__(self, tokens: Sequence[jax.Array], params: Any) -> tuple[jax.Array, Any]:
+    def __call__(self, tokens: Sequence[jax.Array], params: Any) -> tuple[Any, Any]:
         x, inside = tokens[0], is_inside(self.group)
         self._check_axes(x)
         self._check_tensor_ranks_agree(tokens)
         if not x.size:
             # XLA's partitioner crashes on empty arrays, so one masked token stands in.
-            one = [jnp.full((1, a.shape[-1]), _padding(a), a.dtype) for a in tokens]
+            one = [jnp.full((1, a.shape[-1]), shares.padding(a), a.dtype) for a in tokens]
             y, stats = dataclasses.replace(self, token_spec=P())(one, params)
             return jax.tree.map(
                 lambda a: jnp.zeros_like(x, a.dtype, shape=(*x.shape[:-1], a.shape[-1])), y
@@ -57,7 +65,7 @@ class Sharded:
         replicated = self._replicated_axes(tokens) if inside else ()
         if self.group._topology.local:
             if inside:
-                return self._on_rank(tokens, params, replicated, ())
+                return self._on_rank(tokens, params, replicated)
             return jax.jit(self._under_vmap)(tokens, params)
         mesh: Any = self.group._mesh
         context = jax.sharding.get_abstract_mesh()
@@ -65,49 +73,60 @@ class Sharded:
             mesh = context  # The caller is within a shard_map or auto_axes.
         free = tuple(axis for axis in mesh.axis_names if axis not in mesh.manual_axes)
         if not free:
-            return self._on_rank(tokens, params, replicated, ())
+            return self._on_rank(tokens, params, replicated)
         if mesh.manual_axes:
             compat.mend_nested_shard_map()
         spec = self._split_tokens(x, mesh, free)
-        split = axes.named_in(spec)
         if not inside:
-            replicated = tuple(axis for axis in self.group._axes if axis not in split)
-        specs = [spec] * len(tokens), jax.tree.map(lambda s: axes.restricted(s, free), self.specs)
+            replicated = tuple(a for a in self.group._axes if a not in axes.named_in(spec))
+        # Jitted, because an eager shard_map compiles every operation by itself.
+        program = functools.partial(self._under_shard_map, mesh, free, spec, replicated)
+        return jax.jit(program)(list(tokens), params)
+
+    def _under_shard_map(
+        self, mesh: Any, free: Axes, spec: P, replicated: Axes, tokens: Any, params: Any
+    ) -> tuple[Any, Any]:
+        split, checked = axes.named_in(spec), self._checks_variance(mesh)
+        splitting = {*split, *self.group._axes} if checked else ()
+        entered = jax.tree.map(lambda a, u: u.entering(a, mesh, free, splitting), params, self.uses)
+        specs = [spec] * len(tokens), entered
         mapped = jax.shard_map(
-            lambda tokens, params: self._on_rank(tokens, params, replicated, split),
+            lambda tokens, params: self._on_rank(tokens, params, replicated, split, entered),
             mesh=mesh,
             in_specs=specs,
             out_specs=(spec, P()),
             axis_names=frozenset(free if mesh.manual_axes else ()),
-            check_vma=self._checks_variance(mesh),
+            check_vma=checked,
         )
 
         def reshard(array: jax.Array, spec: P) -> jax.Array:
-            wanted = NamedSharding(mesh, axes.restricted(spec, mesh.explicit_axes))
+            typed = axes.restricted(spec, mesh.explicit_axes).update(reduced=spec.reduced)
+            wanted = NamedSharding(mesh, typed)
             return jax.sharding.reshard(array, wanted) if mesh.explicit_axes else array
 
-        # Jitted, because an eager shard_map compiles every operation by itself.
-        program = jax.jit(lambda *arrays: mapped(*jax.tree.map(reshard, arrays, specs)))
-        return program(list(tokens), params)
+        detour = _detour(mesh, spec) if self.token_spec is None else lambda tree: tree
+        y, stats = mapped(*jax.tree.map(reshard, (detour(tokens), params), specs))
+        return detour(y), stats
 
     @property
     def _tensor_axes(self) -> Axes:
-        named = {axis for spec in jax.tree.leaves(self.specs) for axis in axes.named_in(spec)}
+        named = {axis for use in jax.tree.leaves(self.uses) for axis in axes.named_in(use.spec)}
         return axes.ordered(named - set(self.group._axes))
 
     def _check_axes(self, x: jax.Array) -> None:
         spec, mesh = self.token_spec or P(), self.group._mesh
         known = self.group._axes if mesh is None else mesh.axis_names
-        for axis in (*self._tensor_axes, *axes.named_in(spec)):
+        stored = (axis for use in jax.tree.leaves(self.uses) for axis in axes.named_in(use.stored))
+        for axis in (*self._tensor_axes, *axes.named_in(spec), *stored):
             if axis not in known and not axes.is_bound(axis):
                 raise ValueError(
                     f"expected the layer's specs to name axes of the group's mesh, {known}, found "
                     f"{axis!r}. Make the group on the whole mesh."
                 )
-        if len(spec) >= x.ndim or set(axes.named_in(spec)) & set(self._tensor_axes):
+        if len(spec) >= x.ndim:
             raise ValueError(
-                f"expected token_spec to split only the leading axes of x, {x.shape[:-1]}, and not "
-                f"over a tensor axis, {self._tensor_axes}; found {spec}. Leave those out."
+                f"expected token_spec to split only the leading axes of x, {x.shape[:-1]}, found "
+                f"{spec}. Leave the last one out."
             )
 
     def _check_tensor_ranks_agree(self, tokens: Sequence[jax.Array]) -> None:
@@ -119,9 +138,9 @@ class Sharded:
             raise ValueError(
                 f"expected all ranks along the tensor axes {wrong} to hold the same tokens, since "
                 "their outputs are added up; found x, its routing or its mask varying over them. "
-                'Gather the tokens with all_gather(..., to="invarying"). If they are the same '
-                "already, say so with a MoEOptions(token_spec=...) that names only the axes that "
-                "split them."
+                "Pass a MoEOptions(token_spec=...) that names the axes that split the tokens. The "
+                "layer gathers them over a tensor axis that it names, and else trusts that they "
+                "are the same."
             )
 
     def _checks_variance(self, mesh: Any) -> bool:
@@ -161,55 +180,78 @@ class Sharded:
         return P(*(entry or None for entry in entries))
 
     def _on_rank(
-        self, tokens: Sequence[jax.Array], params: Any, replicated: Axes, split: Axes
-    ) -> tuple[jax.Array, Any]:
-        shape = tokens[0].shape[:-1]
-        if replicated:
-            rank, ranks = jax.lax.axis_index(replicated), jax.lax.axis_size(replicated)
-            tokens = [_shares(array, ranks)[rank] for array in tokens]
-        else:
-            tokens = [_shares(array, 1)[0] for array in tokens]
-        y, stats = self.function(tokens, params, axes.ordered((*self.group._axes, *split)))
-        (y, *others), tree = jax.tree.flatten(y)
-        y = tree.unflatten([axes.total(y, self._tensor_axes), *others])
-        if replicated:
-            to = "invarying" if axes.is_checked(replicated[0]) else "varying"
-            y = jax.lax.all_gather(y, replicated, to=to)
-        return _joined(y, shape), stats
+        self,
+        tokens: Sequence[jax.Array],
+        params: Any,
+        replicated: Axes,
+        split: Axes = (),
+        entered: Any = None,
+    ) -> tuple[Any, Any]:
+        """`split` and `entered` are the tokens' axes and the parameters' specs in our own map."""
+        tensor = self._tensor_axes
+        sequence = tuple(axis for axis in axes.named_in(self.token_spec or P()) if axis in tensor)
+        entered = jax.tree.map(lambda _: P(), params) if entered is None else entered
 
-    def _under_vmap(self, tokens: Sequence[jax.Array], params: Any) -> tuple[jax.Array, Any]:
+        def on_share(tokens: Sequence[jax.Array]) -> tuple[Any, Any]:
+            varying = frozenset().union(*map(axes.varying, tokens))
+            own = jax.tree.map(
+                lambda array, use, spec: use.prepared(array, spec, varying, self.gradient_dtype),
+                *(params, self.uses, entered),
+            )
+            return self.function(tokens, own, axes.ordered({*self.group._axes, *split} - {*tensor}))
+
+        return shares.run(on_share, tokens, replicated=replicated, sequence=sequence, tensor=tensor)
+
+    def _under_vmap(self, tokens: Sequence[jax.Array], params: Any) -> tuple[Any, Any]:
         ranks, axis = self.group.size, self.group._axis
+        layout = jax.typeof(tokens[0]).sharding
+        # All ranks are on every device, so each device needs the whole of everything.
+        tokens, params = jax.tree.map(_whole, (tokens, params))
 
-        def stack(array: jax.Array, spec: P) -> jax.Array:
-            split = axis in axes.named_in(spec)
+        def stack(array: jax.Array, use: Use) -> jax.Array:
+            split = axis in axes.named_in(use.spec)
             return array.reshape(ranks, len(array) // ranks, *array.shape[1:]) if split else array
 
-        in_axes = jax.tree.map(lambda spec: 0 if axis in axes.named_in(spec) else None, self.specs)
+        in_axes = jax.tree.map(lambda u: 0 if axis in axes.named_in(u.spec) else None, self.uses)
+        stacked = [shares.split(array, ranks) for array in tokens]
         y, stats = jax.vmap(
-            lambda tokens, params: self._on_rank(tokens, params, (), ()),
+            lambda tokens, params: self._on_rank(tokens, params, ()),
             in_axes=(0, in_axes),
             out_axes=(0, None),
             axis_name=axis,
-        )([_shares(array, ranks) for array in tokens], jax.tree.map(stack, params, self.specs))
-        return _joined(y, tokens[0].shape[:-1]), stats
+        )(stacked, jax.tree.map(stack, params, self.uses))
+        y = shares.joined(y, tokens[0].shape[:-1])
+        if any(leading := layout.spec[:-1]):
+            y = jax.sharding.reshard(y, layout.update(spec=P(*leading)))
+        return y, stats
 
 
-def _padding(tokens: jax.Array) -> int:
-    return -1 if jnp.issubdtype(tokens.dtype, jnp.integer) else 0
+def _whole(array: jax.Array) -> jax.Array:
+    sharding = jax.typeof(array).sharding
+    return jax.sharding.reshard(array, sharding.update(spec=P())) if any(sharding.spec) else array
 
 
-def _shares(tokens: jax.Array, count: int) -> jax.Array:
-    """[..., N] -> [count, T, N], padded with masked tokens."""
-    total, width = math.prod(tokens.shape[:-1]), tokens.shape[-1]
-    each = -(-total // count)
-    padding = (0, count * each - total), (0, 0)
-    padded = jnp.pad(tokens.reshape(total, width), padding, constant_values=_padding(tokens))
-    return padded.reshape(count, each, width)
+def _detour(mesh: Any, spec: P) -> Callable[[Any], Any]:
+    """What tokens pass through between the caller's layout, which we cannot see, and our `spec`.
 
-
-def _joined(shares: Any, shape: tuple[int, ...]) -> Any:
-    def join(array: jax.Array) -> jax.Array:
-        width = array.shape[-1]
-        return array.reshape(-1, width)[: math.prod(shape)].reshape(*shape, width)
-
-    return jax.tree.map(join, shares)
+    From JAX 0.11 on, XLA aborts the process when it moves two mesh axes from one array axis to two,
+    or back, unless one's size divides the other's. Only whole arrays are safe from every layout.
+    """
+    sizes = [
+        [(mesh.shape[axis], axis in mesh.auto_axes) for axis in entry]
+        for entry in axes.entries(spec)
+    ]
+    risky = any(
+        (auto or other_auto) and max(size, other) % min(size, other)
+        for pair in itertools.combinations(sizes, 2)
+        for (size, auto), (other, other_auto) in itertools.product(*pair)
+    )
+    if not risky or jax.__version_info__ < (0, 11):
+        return lambda tree: tree
+    _log.warning(
+        "The layer splits its tokens as %s, and on a mesh of %s it has to gather them on every "
+        "device first. Pass MoEOptions(token_spec=...) with their layout to avoid that.",
+        spec,
+        dict(mesh.shape),
+    )
+    return lambda tree: jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, P()))

@@ -11,9 +11,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ep._common.tracing import on_bits
+
 
 def rearranged(experts: jax.Array, axis: Any, pick: Callable[[jax.Array], jax.Array]) -> jax.Array:
     """This rank's part of `pick(all ranks' experts)`, where `pick` only selects whole rows."""
+    return on_bits(lambda numbers: _rearranged(numbers, axis, pick), experts)
+
+
+def _rearranged(experts: jax.Array, axis: Any, pick: Callable[[jax.Array], jax.Array]) -> jax.Array:
     ranks, shape = jax.lax.axis_size(axis), experts.shape[1:]
     size = math.prod(shape)
     flat = jnp.pad(experts.reshape(len(experts), size), ((0, 0), (0, -size % ranks)))

@@ -186,12 +186,15 @@ class Group:
         return f"{kind}(size={self.size}, axis={self._axis!r}, backend={self.backend!r})"
 
     def _check_call(self, op: str) -> None:
+        self._check_open(op)
+        self._topology.check_bound(op)
+
+    def _check_open(self, op: str) -> None:
         if self._closed:
             raise ValueError(
                 f"{op} expected an open group, found {self} closed. Make a new group, and close "
                 "it only after its last call."
             )
-        self._topology.check_bound(op)
         if self._heaps is not None:
             self._heaps.raise_fault()
 

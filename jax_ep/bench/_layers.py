@@ -10,8 +10,8 @@ from jax.tree_util import Partial
 
 import jax_ep
 from jax_ep._experts.feed_forward import FeedForward
-from jax_ep._moe.layer import run_rounds
 from jax_ep._moe.rounds import Round
+from jax_ep._moe.schedule import run_rounds
 from jax_ep.bench._baseline import Plain
 from jax_ep.bench._case import Case
 from jax_ep.bench._ranks import AXIS, Ranks

@@ -9,8 +9,9 @@ from jax.tree_util import Partial
 
 from jax_ep._common.axes import Axes
 from jax_ep._experts.feed_forward import FeedForward
-from jax_ep._moe.layer import MoEStats, Routed
+from jax_ep._moe.layer import Routed
 from jax_ep._moe.router import Router, Routing
+from jax_ep._moe.schedule import MoEStats
 
 
 @jax.tree_util.register_dataclass

@@ -17,6 +17,7 @@ from jax_ep._moe.layer import Layer
 from jax_ep._moe.options import MoEOptions
 from jax_ep._moe.rounds import Round
 from jax_ep._moe.router import Router, Routing
+from jax_ep._moe.storage import Use
 from jax_ep._placement import Placement
 from jax_ep._runtime.group import Group
 from jax_ep.nn import _settings as settings
@@ -58,6 +59,8 @@ class MoE(nnx.Module):
       latent: the width that routed experts work at, between `latent_in` and `latent_out`.
       tensor_axis: the mesh axis that F is split over.
       fsdp_axis: the mesh axis that the experts' H is stored split over, and gathered for use.
+      shared_fsdp_axis: the same for the shared expert, where it may include the group's axes, as
+        in `("dp", "ep")`. By default `fsdp_axis`.
       dtype: of the experts' arithmetic and the output; by default x's. The router uses float32.
       param_dtype: of the parameters.
       kernel_init: initialises each matrix.
@@ -83,7 +86,8 @@ class MoE(nnx.Module):
         shared_gate: bool = False,
         latent: int | None = None,
         tensor_axis: str | None = None,
-        fsdp_axis: str | None = None,
+        fsdp_axis: str | tuple[str, ...] | None = None,
+        shared_fsdp_axis: str | tuple[str, ...] | None = None,
         dtype: DTypeLike | None = None,
         param_dtype: DTypeLike = jnp.float32,
         kernel_init: Initializer = _LECUN_NORMAL,
@@ -117,11 +121,13 @@ class MoE(nnx.Module):
         )
         stored = {"hidden": hidden if latent is None or shared_intermediate else 0}
         settings.axis("fsdp_axis", fsdp_axis, group, stored | {"latent": latent or 0})
-        if tensor_axis is not None and tensor_axis == fsdp_axis:
-            raise ValueError(
-                f"expected tensor_axis and fsdp_axis to differ, found {tensor_axis!r} for both. "
-                "Give each a mesh axis of its own."
-            )
+        settings.axis("shared_fsdp_axis", shared_fsdp_axis, group, {"hidden": hidden})
+        for name, value in ("fsdp_axis", fsdp_axis), ("shared_fsdp_axis", shared_fsdp_axis):
+            if tensor_axis in axes.named_in(P(value)):
+                raise ValueError(
+                    f"expected tensor_axis and {name} to differ, found {tensor_axis!r} for both. "
+                    "Give each a mesh axis of its own."
+                )
         if callable(gated):
             settings.function("gated", gated)
         else:
@@ -134,7 +140,7 @@ class MoE(nnx.Module):
         self.router, self.group, self.options, self.dtype = router, group, options, dtype
         self._network = FeedForward(activation, gated, tensor_axis)
         self._factory = factory = ParamFactory(
-            group, kernel_init, param_dtype, tensor_axis, fsdp_axis
+            group, kernel_init, param_dtype, tensor_axis, fsdp_axis, shared_fsdp_axis or fsdp_axis
         )
 
         parts = self._network.parts
@@ -169,8 +175,6 @@ class MoE(nnx.Module):
         return_routing: bool = False,
     ) -> tuple[jax.Array, Stats]:
         """Maps [..., H] tokens, global or one rank's, to [..., H].
-
-        Call it under `jit`, since every eager call compiles again.
 
         Args:
           x: the tokens.
@@ -277,16 +281,18 @@ class MoE(nnx.Module):
         params: dict[str, Any] = _weights.read(self, ("latent_in", "latent_out"))
         for name, weights in self._networks().items():
             params[name] = _weights.network_arrays(weights, self._lora_scale, name)
-        # Before FSDP gathers them.
-        params = jax.tree.map(lambda array: array.astype(body.dtype), params)
         params |= _weights.read(self, _ROUTER)
-        specs = _specs(dataclasses.replace(self._factory, fsdp_axis=None), params)
+        whole = dataclasses.replace(self._factory, fsdp_axis=None, shared_fsdp_axis=None)
+        uses = jax.tree.map_with_path(
+            lambda path, *specs: Use(*specs, None if path[0].key in _ROUTER else body.dtype),
+            *(_specs(factory, params) for factory in (whole, self._factory)),
+        )
         # Given ids may name an expert twice.
         unique = len(tokens) == 2
         one_round = Round(
             self.group, self.num_experts, self._network, self.options, unique_ids=unique
         )
-        return Layer(one_round, body)(tokens, params, specs, placement)
+        return Layer(one_round, body)(tokens, params, uses, placement)
 
     def _axes_of_sequences(self, x: jax.Array) -> axes.Axes:
         """The axes of the caller's own map that a loss for each sequence is averaged over."""

@@ -41,10 +41,12 @@ class ParamFactory:
     kernel_init: Initializer
     dtype: DTypeLike
     tensor_axis: str | None
-    fsdp_axis: str | None
+    fsdp_axis: str | tuple[str, ...] | None
+    shared_fsdp_axis: str | tuple[str, ...] | None
 
     def spec(self, name: str, stacked: bool = False) -> P:
-        split = {"H": self.fsdp_axis, "F": self.tensor_axis}
+        stored = self.fsdp_axis if stacked else self.shared_fsdp_axis
+        split = {"H": stored, "F": self.tensor_axis}
         return P(*([self.group._axis] if stacked else []), *map(split.get, _LAYOUTS.get(name, "")))
 
     def param(

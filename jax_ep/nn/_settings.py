@@ -46,8 +46,8 @@ def axis(name: str, value: Any, group: Group, widths: dict[str, int]) -> None:
     if value is None:
         return
     ranks = 1
-    for part in value if isinstance(value, tuple) and name == "fsdp_axis" else (value,):
-        if part in group._axes:
+    for part in value if isinstance(value, tuple) and name != "tensor_axis" else (value,):
+        if part in group._axes and name != "shared_fsdp_axis":
             raise ValueError(
                 f"expected {name} to be none of the group's axes, found {part!r}, which splits the "
                 "experts. Give it a mesh axis of its own."

@@ -347,6 +347,9 @@ def test_capacities(tokens, options, rows):
         ),
         ({"param_specs": P(None, "ep")}, ValueError, "first axis of params"),
         ({"param_specs": P("ep", "tp")}, ValueError, "found 'tp'"),
+        ({"stored_specs": P("ep", "dp")}, ValueError, "found 'dp'"),
+        ({"stored_specs": P("ep", None, None, None)}, ValueError, r"fit its shape, \(8, 6, 6\)"),
+        ({"stored_specs": "ep"}, TypeError, "stored spec of params"),
         ({"experts": None}, TypeError, "experts to be a function"),
         ({"experts": lambda w, rows, _: rows[1:]}, ValueError, r"experts to return shape \[48, H"),
         ({"experts": lambda w, rows, _: rows[:, 0]}, ValueError, r"experts .* found \(48,\)"),
@@ -376,6 +379,7 @@ def test_bad_arguments(change, error, message):
         ({"dropless": 1}, TypeError),
         ({"token_spec": "ep"}, TypeError),
         ({"fp8": True}, TypeError),
+        ({"gradient_dtype": "int32"}, TypeError),
     ],
 )
 def test_bad_options(options, error):
