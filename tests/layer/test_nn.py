@@ -71,14 +71,16 @@ FAMILIES = {
 class Model:
     """A layer with random variables, its input, and the oracle's verdict on its results."""
 
-    def __init__(self, group, family, shape=(2, 7), num_experts=8, options=None, **settings):
+    def __init__(
+        self, group, family, shape=(2, 7), num_experts=8, options=None, routed=(), **settings
+    ):
         self.router, layer, own, self.reference = FAMILIES[family]
         self.layer = nnx.eval_shape(
             lambda: jax_ep.nn.MoE(
                 HIDDEN,
                 INTERMEDIATE,
                 num_experts,
-                router=jax_ep.Router(**self.router),
+                router=jax_ep.Router(**self.router, **dict(routed)),
                 group=group,
                 rngs=nnx.Rngs(0),
                 options=jax_ep.MoEOptions(**own | (options or {})),
@@ -238,6 +240,8 @@ def test_update_bias_follows_the_load_and_stays_in_float32():
         ({}, jnp.ones((3, 8), int), TypeError, "found int32"),
         ({"router": 2}, None, TypeError, "router to be a Router, found int"),
         ({"router": jax_ep.Router(top_k=7)}, None, ValueError, "up to the 6 experts"),
+        ({"lora_alpha": 4}, None, ValueError, "lora_rank from 1"),
+        ({"lora_rank": 2, "lora_alpha": 0}, None, ValueError, "alpha above 0"),
         ({"shared_gate": True}, None, ValueError, "shared_intermediate from 1"),
         ({"activation": nnx.PReLU()}, None, TypeError, "activation to be a plain .* PReLU"),
         ({"gated": nnx.PReLU().__call__}, None, TypeError, "gated to be a plain .* PReLU"),

@@ -97,11 +97,36 @@ def network(p, x, activate):
     return activate(*h) @ p["w_out"] + p.get("b_out", 0)
 
 
-def layer(p, x, mask, router, activate=lambda gate, up: silu(gate) * up, weights_first=False):
-    """`nn.MoE`'s output, load, balance loss and z-loss, from its state as a dict."""
+def merged(p, scale):
+    """A network's arrays, with its low-rank terms added to its matrices."""
+    p = dict(p)
+    if "lora_in_a" in p:
+        p["w_in"] = p["w_in"] + scale * np.einsum(
+            "...hr,...rpf->...hpf", p.pop("lora_in_a"), p.pop("lora_in_b")
+        )
+        p["w_out"] = p["w_out"] + scale * p.pop("lora_out_a") @ p.pop("lora_out_b")
+    return p
+
+
+def layer(
+    p,
+    x,
+    mask,
+    router,
+    activate=lambda gate, up: silu(gate) * up,
+    weights_first=False,
+    lora_scale=1,
+    weights=None,
+):
+    """`nn.MoE`'s output, load, balance loss and z-loss, from its state as a dict.
+
+    `router` is for `route_all`, and `weights` replace those that it gives.
+    """
+    p = p | {name: merged(p[name], lora_scale) for name in ("experts", "shared") if name in p}
     tokens = x[mask]
     logits = tokens @ p["router_kernel"] + p.get("router_bias", 0)
-    ids, weights, *stats = route_all(logits, **router, bias=p.get("selection_bias", 0))
+    ids, own, *stats = route_all(logits, **router, bias=p.get("selection_bias", 0))
+    weights = own if weights is None else weights
 
     def expert(e, token):
         return network({name: w[e] for name, w in p["experts"].items()}, token, activate)
