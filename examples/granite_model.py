@@ -2,40 +2,75 @@
 
 import functools
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
-from granite_files import Config
-from granite_weights import Weights
+from granite_config import Config, read_config
 from ranks import Ranks
 
-import jax_ep
 import jax_ep.nn
+from jax_ep.models import Checkpoint, load_layer
 
 # A long prompt goes in this many tokens at a time, which bounds the attention's memory.
 CHUNK = 512
 
+Weights = dict[str, Any]
 Cache = list[jax.Array]  # For each layer, keys and values as [2, length, KV heads, head size].
 
 
+def load_dense(checkpoint: Checkpoint, config: Config, ranks: Ranks, dtype: str) -> Weights:
+    """All but the MoE layers, whole on every rank. Matrices are [outputs, inputs]."""
+    h, kv = config.hidden_size, config.num_key_value_heads * config.head_size
+
+    def whole(name: str, *shape: int) -> jax.Array:
+        array = checkpoint.tensor(f"{name}.weight", shape, dtype)
+        return jax.make_array_from_callback(shape, ranks.whole, lambda _: array)
+
+    embedding = head = whole("model.embed_tokens", config.vocab_size, h)
+    if not config.tie_word_embeddings:
+        head = whole("lm_head", config.vocab_size, h)
+    blocks = [
+        {
+            "attention_norm": whole(f"{at}.input_layernorm", h),
+            "q": whole(f"{at}.self_attn.q_proj", h, h),
+            "k": whole(f"{at}.self_attn.k_proj", kv, h),
+            "v": whole(f"{at}.self_attn.v_proj", kv, h),
+            "out": whole(f"{at}.self_attn.o_proj", h, h),
+            "moe_norm": whole(f"{at}.post_attention_layernorm", h),
+        }
+        for at in (f"model.layers.{i}" for i in checkpoint.moe_layers)
+    ]
+    return {"embedding": embedding, "blocks": blocks, "norm": whole("model.norm", h), "head": head}
+
+
+def stacked_logits(config: Config, dense: Weights, moe: jax_ep.nn.MoE, ids: jax.Array) -> jax.Array:
+    """Of [batch, length] tokens, with no cache. `moe` and the dense blocks are stacks."""
+
+    @jax.checkpoint
+    def block(x: jax.Array, layer: tuple[Weights, jax_ep.nn.MoE]) -> tuple[jax.Array, None]:
+        w, moe = layer
+        empty = jnp.zeros((2, x.shape[1], config.num_key_value_heads, config.head_size), x.dtype)
+        x, _ = jax.vmap(lambda x: _attend(config, w, x, empty, 0))(x)
+        return _feed_forward(config, w, moe, x), None
+
+    x = dense["embedding"][ids] * config.embedding_multiplier
+    x, _ = jax.lax.scan(block, x, (dense["blocks"], moe))
+    return _head(config, dense["norm"], dense["head"], x, x.shape[-2])
+
+
 class Granite:
-    def __init__(self, config: Config, weights: Weights, ranks: Ranks) -> None:
-        self.config, self.weights, self.ranks = config, weights, ranks
-        layer = nnx.eval_shape(
-            lambda: jax_ep.nn.MoE(
-                config.hidden_size,
-                config.intermediate_size,
-                config.num_local_experts,
-                router=jax_ep.Router(top_k=config.num_experts_per_tok),
-                group=ranks.group,
-                rngs=nnx.Rngs(0),
-            )
-        )
+    def __init__(self, checkpoint: Checkpoint, ranks: Ranks, dtype: str) -> None:
+        self.config = config = read_config(checkpoint)
+        self.weights, self.ranks = load_dense(checkpoint, config, ranks, dtype), ranks
+        for index, weights in enumerate(self.weights["blocks"]):
+            layer = load_layer(checkpoint, index, group=ranks.group, param_dtype=dtype)
+            graph, weights["moe"] = nnx.split(layer)
         jit = functools.partial(jax.jit, out_shardings=ranks.whole)
         # All layers share one program, so compiling takes no longer for a deep model.
-        self._block = jit(functools.partial(_block, config, nnx.graphdef(layer)), donate_argnums=2)
+        self._block = jit(functools.partial(_block, config, graph), donate_argnums=2)
         self._embed = jit(lambda table, ids: table[ids] * config.embedding_multiplier)
         self._head = jit(functools.partial(_head, config), static_argnums=3)
 
@@ -75,17 +110,20 @@ class Granite:
 def _block(
     config: Config, moe: nnx.GraphDef, w: Weights, x: jax.Array, cache: jax.Array, start: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    y, cache = _attend(config, w, _norm(config, w["attention_norm"], x), cache, start)
-    x += config.residual_multiplier * y
-    y, _ = nnx.merge(moe, w["moe"])(_norm(config, w["moe_norm"], x))
-    return x + config.residual_multiplier * y, cache
+    x, cache = _attend(config, w, x, cache, start)
+    return _feed_forward(config, w, nnx.merge(moe, w["moe"]), x), cache
+
+
+def _feed_forward(config: Config, w: Weights, moe: jax_ep.nn.MoE, x: jax.Array) -> jax.Array:
+    y, _ = moe(_norm(config, w["moe_norm"], x))
+    return x + config.residual_multiplier * y
 
 
 def _attend(
-    config: Config, w: Weights, x: jax.Array, cache: jax.Array, start: jax.Array
+    config: Config, w: Weights, x: jax.Array, cache: jax.Array, start: jax.Array | int
 ) -> tuple[jax.Array, jax.Array]:
-    positions = start + jnp.arange(len(x))
-    q, k, v = ((x @ w[name]).reshape(len(x), -1, config.head_size) for name in "qkv")
+    positions, normed = start + jnp.arange(len(x)), _norm(config, w["attention_norm"], x)
+    q, k, v = ((normed @ w[name].T).reshape(len(x), -1, config.head_size) for name in "qkv")
     q, k = _rotate(config, q, positions), _rotate(config, k, positions)
     cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.stack([k, v]), start, axis=1)
     # Several query heads, g, share each head of the cache, n.
@@ -93,7 +131,8 @@ def _attend(
     scores = jnp.einsum("tngd,snd->ngts", q, cache[0], preferred_element_type=jnp.float32)
     seen = jnp.arange(cache.shape[1]) <= positions[:, None]
     attention = jax.nn.softmax(scores * config.attention_multiplier, where=seen).astype(x.dtype)
-    return jnp.einsum("ngts,snd->tngd", attention, cache[1]).reshape(x.shape) @ w["out"], cache
+    y = jnp.einsum("ngts,snd->tngd", attention, cache[1]).reshape(x.shape) @ w["out"].T
+    return x + config.residual_multiplier * y, cache
 
 
 def _rotate(config: Config, x: jax.Array, positions: jax.Array) -> jax.Array:
@@ -111,6 +150,6 @@ def _norm(config: Config, scale: jax.Array, x: jax.Array) -> jax.Array:
 
 
 def _head(config: Config, scale: jax.Array, table: jax.Array, x: jax.Array, last: int) -> jax.Array:
-    x = _norm(config, scale, x[-last:])
-    logits = jnp.einsum("th,vh->tv", x, table, preferred_element_type=jnp.float32)
-    return logits / config.logits_scaling
+    # Asking for a float32 product would make a CPU widen the whole table for every token.
+    logits = _norm(config, scale, x[..., -last:, :]) @ table.T
+    return logits.astype(jnp.float32) / config.logits_scaling

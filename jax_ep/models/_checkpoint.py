@@ -41,6 +41,10 @@ class Checkpoint:
         """One of its files, such as "tokenizer.json"."""
         return self._files.path(name)
 
+    def json(self, name: str) -> dict[str, Any]:
+        """The contents of a file such as "generation_config.json"."""
+        return self._files.json(name)
+
     def tensor(
         self, name: str, shape: tuple[int, ...] | None = None, dtype: DTypeLike | None = None
     ) -> np.ndarray:

@@ -6,19 +6,22 @@
 import importlib.util
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
 
 import jax
 import numpy as np
+import optax
 import pytest
 import safetensors.numpy
 
+from jax_ep import models
 from tests.support import examples
 
-granite, files, weights, decoder, ranks = map(
-    examples.module, ["granite", "granite_files", "granite_weights", "granite_model", "ranks"]
+granite, lora, settings, decoder, ranks = map(
+    examples.module, ["granite", "granite_lora", "granite_config", "granite_model", "ranks"]
 )
 
 TINY = examples.ROOT / "tests" / "data" / "granite_tiny"
@@ -28,15 +31,14 @@ PROMPT = f"--prompt={RECORDED['prompt']}"
 
 
 def from_transformers(model, tmp_path):
-    script, out = examples.ROOT / "tests" / "granite_reference.py", tmp_path / "reference.npz"
+    script, out = examples.ROOT / "tests/support/granite_reference.py", tmp_path / "reference.npz"
     subprocess.run([sys.executable, script, model, out], check=True, timeout=1000)
     with np.load(out) as stored:
         return dict(stored)
 
 
 def load(folder, count=8, dtype="float32", local=False):
-    config, place = files.read_config(folder), ranks.make_ranks(count, local=local)
-    return decoder.Granite(config, weights.load(folder, config, place, dtype), place)
+    return decoder.Granite(models.Checkpoint(folder), ranks.make_ranks(count, local=local), dtype)
 
 
 def all_logits(model, reference):
@@ -77,11 +79,11 @@ def test_logits_and_text_match_transformers(tiny_logits, tmp_path):
 @pytest.mark.skipif(os.environ.get("JAX_EP_TEST_GRANITE") != "1", reason="JAX_EP_TEST_GRANITE=1")
 @pytest.mark.timeout(3600)
 def test_pretrained_model_matches_transformers(tmp_path, capsys):
-    reference = from_transformers(files.DEFAULT_MODEL, tmp_path)
+    reference = from_transformers(settings.DEFAULT_MODEL, tmp_path)
     granite.main([PROMPT, "--max_new_tokens=24", "--dtype=float32", "--ranks=8"])
     assert capsys.readouterr().out == f"{reference['text']}\n"
     jax.clear_caches()
-    model = load(files.locate(files.DEFAULT_MODEL, "config.json"))
+    model = load(settings.DEFAULT_MODEL)
     error = largest_error(all_logits(model, reference), reference)
     with capsys.disabled():
         print(f"\nlargest error {error:.1e}, text {str(reference['text'])!r}")
@@ -118,14 +120,14 @@ def test_bfloat16_is_close():
 
 
 def test_characters_split_over_tokens_come_out_whole(capsys):
-    tokenizer = files.read_tokenizer(TINY)
+    tokenizer = settings.read_tokenizer(models.Checkpoint(TINY))
     granite.write(map(int, tokenizer.encode("né 漢字🙂").ids), tokenizer)
     assert capsys.readouterr().out == "né 漢字🙂\n"
 
 
-def failure(capsys, *flags):
+def failure(capsys, *flags, command=granite):
     with pytest.raises(SystemExit) as stop:
-        granite.main(flags)
+        command.main(flags)
     out, err = capsys.readouterr()
     assert stop.value.code and not out
     return f"{err}{stop.value.code}"
@@ -141,9 +143,9 @@ def failure(capsys, *flags):
         ("--ranks=-1", "--ranks must be 1 or more"),
         ("--ranks=13", "at most the model's 12 experts"),
         ("--dtype=int8", "invalid choice"),
-        ("--model=./missing", "there is no folder './missing'"),
-        ("--model=", "there is no folder ''"),
-        (f"--model={TINY.parent}", "config.json: No such file"),
+        ("--model=./missing", "found no folder './missing'"),
+        ("--model=", "found no folder ''"),
+        (f"--model={TINY.parent}", "config.json: expected a file, found none"),
     ],
 )
 def test_bad_flags(capsys, flag, message):
@@ -153,10 +155,10 @@ def test_bad_flags(capsys, flag, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"model_type": "llama"}, "expected model_type 'granitemoe', found 'llama'"),
+        ({"model_type": "mixtral"}, "expected model_type 'granitemoe', found 'mixtral'"),
         ({"attention_bias": True}, "expected attention_bias False"),
         ({"rope_scaling": {"type": "yarn"}}, "found 'yarn' scaling"),
-        ({"hidden_size": None}, "hidden_size to be a positive number, found None"),
+        ({"rms_norm_eps": None}, "rms_norm_eps to be a positive number, found None"),
         ({"num_local_experts": 16}, "of shape (16, 24), as config.json implies, found (12, 24)"),
         ({"num_hidden_layers": 3}, "found no such tensor"),
         ({"vocab_size": 100}, "below the model's 100"),
@@ -170,14 +172,47 @@ def test_wrong_model(folder, capsys, change, message):
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_cut_off_or_missing_file(folder, capsys, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
-    assert f"Cannot read {folder / name}" in failure(capsys, f"--model={folder}")
+    assert f"{folder / name}: " in failure(capsys, f"--model={folder}")
     (folder / name).unlink()
-    assert f"Cannot read {folder / name}" in failure(capsys, f"--model={folder}")
+    assert name in failure(capsys, f"--model={folder}")
 
 
-def test_name_that_the_hub_refuses(capsys, monkeypatch):
-    def refuse(*args, **options):
-        raise OSError("404 Not Found\nmore")
+TEXT = "In 1969, after a café au lait, Neil Armstrong walked.\n" * 20
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    assert "the hub did not serve it (404 Not Found)" in failure(capsys, "--model=no/such")
+
+@pytest.mark.once
+def test_fine_tuning_lowers_the_loss_of_the_saved_model(tmp_path, capsys):
+    text, out = tmp_path / "text.txt", tmp_path / "tuned"
+    text.write_text(TEXT, "utf-8-sig", newline="\r\n")
+    flags = "--steps=20", "--length=53", "--batch_size=2", "--learning_rate=0.03"
+    lora.main([f"--model={TINY}", f"--text={text}", f"--out={out}", *flags])
+    before, after = map(float, re.findall(r"held-out loss ([\d.]+)", capsys.readouterr().out))
+    assert after < 0.8 * before
+
+    # The text repeats every 55 tokens, and the last tenth of it is held out.
+    tokenizer, model = settings.read_tokenizer(models.Checkpoint(out)), load(out)
+    windows = np.array(tokenizer.encode(TEXT).ids[-110:-2]).reshape(2, 54)
+    logits = [all_logits(model, {"prompt_ids": ids[:-1], "new_ids": []}) for ids in windows]
+    losses = optax.softmax_cross_entropy_with_integer_labels(np.stack(logits), windows[:, 1:])
+    assert losses.mean() == pytest.approx(after, abs=1e-3)
+    if importlib.util.find_spec("torch"):
+        reference = from_transformers(out, tmp_path)
+        assert largest_error(all_logits(model, reference), reference) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("content", "flag", "message"),
+    [
+        (TEXT.encode("utf-16"), "--steps=1", "expected UTF-8"),
+        (b"", "--length=8", "expected at least 90 tokens, found 0"),
+        (b"", "--length=129", "at most the model's 128"),
+        (b"", "--learning_rate=nan", "must be above 0"),
+        (b"", f"--out={TINY}", "in use"),
+        (b"", "--text=missing", "No such file"),
+    ],
+    ids=range(6),
+)
+def test_bad_fine_tuning_input(content, flag, message, tmp_path, capsys):
+    (tmp_path / "text").write_bytes(content)
+    flags = f"--model={TINY}", f"--text={tmp_path / 'text'}", f"--out={tmp_path / 'out'}", flag
+    assert message in failure(capsys, *flags, command=lora)

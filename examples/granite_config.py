@@ -1,17 +1,17 @@
-"""Finds a Granite MoE model, in a folder or on the hub, and reads its settings and tokenizer."""
+"""The settings of a Granite model outside its MoE layers, and its tokenizer."""
 
+import contextlib
 import dataclasses
-import json
-import re
-from pathlib import Path
 from typing import Any
 
 from absl import app
 from tokenizers import Tokenizer
 
+from jax_ep.models import Checkpoint
+
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
-_SUPPORTED = {"model_type": "granitemoe", "hidden_act": "silu", "attention_bias": False}
+_SUPPORTED = {"model_type": "granitemoe", "attention_bias": False}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -20,12 +20,8 @@ class Config:
 
     vocab_size: int
     hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
     num_attention_heads: int
     num_key_value_heads: int
-    num_local_experts: int
-    num_experts_per_tok: int
     max_position_embeddings: int
     rope_theta: float
     rms_norm_eps: float
@@ -41,32 +37,8 @@ class Config:
         return self.hidden_size // self.num_attention_heads
 
 
-def locate(model: str, *patterns: str) -> Path:
-    """The model's folder. For a name on the hub, downloads the matching files first."""
-    path = Path(model).expanduser()
-    if model and path.is_dir():
-        return path
-    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", model) or path.parent.is_dir():
-        raise app.UsageError(
-            f"--model: there is no folder {model!r}. Pass a folder with config.json, "
-            f"tokenizer.json and safetensors weights, or a name on the hub such as {DEFAULT_MODEL}."
-        )
-    import huggingface_hub  # A folder needs neither it nor the time to import it.
-
-    try:
-        return Path(huggingface_hub.snapshot_download(model, allow_patterns=list(patterns)))
-    except Exception as error:  # Its errors, and its HTTP client's, have no common base.
-        reason = str(error).strip().partition("\n")[0]
-        raise app.UsageError(
-            f"--model: {model!r} is not a folder, and the hub did not serve it ({reason}). "
-            "Check the name and the connection, or pass a folder."
-        ) from error
-
-
-def read_config(folder: Path) -> Config:
-    path = folder / "config.json"
-    stored = read_json(path)
-    stored.setdefault("model_type", None)
+def read_config(checkpoint: Checkpoint) -> Config:
+    path, stored = checkpoint.path("config.json"), dict(checkpoint.config)
     for name, wanted in _SUPPORTED.items():
         if stored.get(name, wanted) != wanted:
             raise app.UsageError(
@@ -77,11 +49,9 @@ def read_config(folder: Path) -> Config:
     if (kind := rope.get("rope_type", rope.get("type", "default"))) != "default":
         raise app.UsageError(f"{path}: expected plain rotary positions, found {kind!r} scaling.")
     stored |= rope
-    if (generation := folder / "generation_config.json").exists():
-        stored["eos_token_id"] = read_json(generation).get(
-            "eos_token_id", stored.get("eos_token_id")
-        )
     ends = stored.get("eos_token_id")
+    with contextlib.suppress(FileNotFoundError):
+        ends = checkpoint.json("generation_config.json").get("eos_token_id", ends)
     stored["eos_token_id"] = (ends,) if isinstance(ends, int) else tuple(ends or ())
 
     fields = dataclasses.fields(Config)
@@ -96,8 +66,8 @@ def read_config(folder: Path) -> Config:
     return Config(**{field.name: stored[field.name] for field in fields if field.name in stored})
 
 
-def read_tokenizer(folder: Path) -> Any:
-    path = folder / "tokenizer.json"
+def read_tokenizer(checkpoint: Checkpoint) -> Any:
+    path = checkpoint.path("tokenizer.json")
     try:
         tokenizer = Tokenizer.from_file(str(path))
         # From tokenizers 1.0 on, only a compiled tokenizer encodes.
@@ -106,12 +76,11 @@ def read_tokenizer(folder: Path) -> Any:
         raise app.UsageError(f"Cannot read {path}: {error}. Download the model again.") from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        stored = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise app.UsageError(f"Cannot read {path}: {reason}. Pass a model's folder.") from error
-    if not isinstance(stored, dict):
-        raise app.UsageError(f"{path}: expected a JSON object. Download the model again.")
-    return stored
+def encode(tokenizer: Any, text: str, config: Config, flag: str) -> list[int]:
+    ids = [int(token) for token in tokenizer.encode(text).ids]
+    if ids and max(ids) >= config.vocab_size:
+        raise app.UsageError(
+            f"{flag}: expected tokens below the model's {config.vocab_size}, found {max(ids)}. "
+            "Check that tokenizer.json is this model's."
+        )
+    return ids
