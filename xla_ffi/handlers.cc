@@ -151,30 +151,30 @@ std::mutex& stream_of(int ordinal) {
 }
 #endif
 
-template <bool kGated, class Binding, class F>
+template <bool kCaptured, class Binding, class F>
 auto handler(Binding binding, F f) {
-  if (kGated) return std::move(binding).To(f).release();
+  if (!kCaptured) return std::move(binding).To(f).release();
   return std::move(binding).To(f, {ffi::Traits::kCmdBufferCompatible}).release();
 }
 
-template <bool kGated>
+template <bool kCaptured>
 XLA_FFI_Error* prepare(XLA_FFI_CallFrame* frame) {
   static const auto* instance =
-      handler<kGated>(binding<ffi::ExecutionStage::kPrepare>().Ctx<ffi::RunId>(), check);
+      handler<kCaptured>(binding<ffi::ExecutionStage::kPrepare>().Ctx<ffi::RunId>(), check);
   return instance->Call(frame);
 }
 
-template <auto kRun, bool kGated>
+template <auto kRun, bool kCaptured>
 XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
   const auto common = [] {
     return binding<ffi::ExecutionStage::kExecute>().Ctx<ffi::DeviceOrdinal>();
   };
 #ifdef JAX_EP_HOST
   // XLA's CPU runtime has no streams, and no prepare stage.
-  static const auto* instance = handler<kGated>(
+  static const auto* instance = handler<kCaptured>(
       common().template Ctx<ffi::RunId>(),
       [](auto operands, auto results, auto attributes, int32_t ordinal, ffi::RunId run) {
-        // As on a stream, a device runs one call at a time.
+        // As on a stream, a device runs one call at a time. ordering.py sees to their order.
         const std::lock_guard lock(stream_of(ordinal));
         const ffi::Error error = check(operands, results, attributes, run);
         return error.failure() ? error
@@ -182,15 +182,15 @@ XLA_FFI_Error* execute(XLA_FFI_CallFrame* frame) {
       });
 #else
   static const auto* instance =
-      handler<kGated>(common().template Ctx<ffi::PlatformStream<Stream>>(), enqueue<kRun>);
+      handler<kCaptured>(common().template Ctx<ffi::PlatformStream<Stream>>(), enqueue<kRun>);
 #endif
   return instance->Call(frame);
 }
 
 template <auto kRun>
 void add(std::map<std::string, Target>& targets, const std::string& op) {
-  targets[kTargetPrefix + op] = {prepare<false>, execute<kRun, false>};
-  targets[kTargetPrefix + op + "_gated"] = {prepare<true>, execute<kRun, true>};
+  targets[kTargetPrefix + op] = {prepare<true>, execute<kRun, true>};
+  targets[kTargetPrefix + op + "_uncaptured"] = {prepare<false>, execute<kRun, false>};
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 namespace jax_ep {
 
 // Raised with every change to the operands, the attributes or the Python module.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 // A process may load both builds.
 #ifdef JAX_EP_NVSHMEM
@@ -24,8 +24,8 @@ struct Target {
   XLA_FFI_Handler* execute;
 };
 
-// Each op has two targets. The one whose name ends in "_gated" is for a process that drives
-// several ranks' GPUs. It is never recorded into a command buffer, so every launch passes the Gate.
+// Each op has two targets. The one whose name ends in "_uncaptured" is never recorded into a
+// command buffer, so every launch keeps its stream's order and passes the LaunchBarrier.
 std::map<std::string, Target> targets();
 
 }  // namespace jax_ep

@@ -5,7 +5,7 @@
 #include <map>
 #include <mutex>
 
-#include "csrc/runtime/gate.h"
+#include "csrc/runtime/launch_barrier.h"
 
 namespace jax_ep {
 namespace {
@@ -15,7 +15,7 @@ constexpr size_t kRememberedRuns = 64;
 
 struct Member {
   std::shared_ptr<Endpoint> endpoint;
-  std::shared_ptr<Gate> gate;
+  std::shared_ptr<LaunchBarrier> barrier;
 };
 
 struct Group {
@@ -62,9 +62,10 @@ Member member_of(int64_t key, int ordinal) {
 }  // namespace
 
 void register_slice(int64_t key, const std::vector<std::shared_ptr<Endpoint>>& endpoints) {
-  const auto gate = std::make_shared<Gate>(endpoints.size());
+  const auto barrier = std::make_shared<LaunchBarrier>(endpoints.size());
   const std::lock_guard lock(registry().mutex);
-  for (const auto& endpoint : endpoints) registry().groups[key].members.push_back({endpoint, gate});
+  for (const auto& endpoint : endpoints)
+    registry().groups[key].members.push_back({endpoint, barrier});
 }
 
 void unregister_group(int64_t key) {
@@ -87,9 +88,9 @@ void with_comm(int64_t key, int ordinal, const std::function<void(const Comm&)>&
   member.endpoint->call_even_if_failed([&](Comm comm) {
     const std::chrono::nanoseconds timeout(comm.timeout_ns);
     // The timeout is spent, so the kernel only has to say who is missing.
-    if (!member.gate->pass(timeout)) comm.timeout_ns = least<uint64_t>(comm.timeout_ns, 1e9);
+    if (!member.barrier->pass(timeout)) comm.timeout_ns = least<uint64_t>(comm.timeout_ns, 1e9);
     enqueue(comm);
-    member.gate->pass(timeout);
+    member.barrier->pass(timeout);
   });
 }
 

@@ -15,7 +15,7 @@ EP_ANYWHERE int pieces_of(int bytes, int row_bytes, DType dtype) {
 }  // namespace
 
 struct Backward {
-  Traffic traffic;
+  RequestQueue queue;
   Routes routes;
   BackwardCall call;
   Tiling tiling;
@@ -27,11 +27,9 @@ struct Backward {
   using Share = Piece<kDepth, kWarpThreads>;
   static constexpr bool kHasRing = false;
 
-  EP_DEVICE int steps(const Channel& channel) const {
-    return traffic.schedule.steps(channel.index);
-  }
+  EP_DEVICE int steps(const Channel& channel) const { return queue.schedule.steps(channel.index); }
   EP_DEVICE const uint32_t* fingerprint(int local) const {
-    return traffic.fingerprint(routes, local);
+    return queue.fingerprint(routes, local);
   }
 
   EP_DEVICE int replies_of(const Channel& channel, int server) const {
@@ -40,25 +38,26 @@ struct Backward {
 
   EP_DEVICE int posted_bytes() const { return replies; }
 
-  EP_DEVICE void pack(const Channel& channel, Shared& requests, int step, Parcel& parcel) const {
-    traffic.pack(channel, step, call.with_rows, parcel);
-    traffic.pack_tokens(channel, requests, step, tiling, tokens, parcel);
+  EP_DEVICE void pack(const Channel& channel, Shared& requests, int step,
+                      RemoteWrite& write) const {
+    queue.pack(channel, step, call.with_rows, write);
+    queue.pack_tokens(channel, requests, step, tiling, tokens, write);
   }
 
   EP_DEVICE void add_replies(const Channel&, Shared&, int, int) const {}
 
-  EP_DEVICE void pack_replies(const Channel& channel, int, Parcel& parcel) const {
-    if (call.with_dots) parcel.add(replies_of(channel, channel.rank()), node_bytes);
+  EP_DEVICE void pack_replies(const Channel& channel, int, RemoteWrite& write) const {
+    if (call.with_dots) write.add(replies_of(channel, channel.rank()), node_bytes);
   }
 
   EP_DEVICE bool post(const Channel& channel, Shared& requests, int step) const {
     with_format(call.dtype, tiling.row, [&]<class Format>(Format) { push<Format>(channel, step); });
-    return traffic.post(channel, requests, step, true, routes,
-                        call.with_rows ? call.weights : nullptr);
+    return queue.post(channel, requests, step, true, routes,
+                      call.with_rows ? call.weights : nullptr);
   }
 
   EP_DEVICE void serve(const Channel& channel, Shared& requests, int step) const {
-    traffic.serve(channel, requests, step, {.words = call.with_rows, .own = false}, [&](int jobs) {
+    queue.serve(channel, requests, step, {.words = call.with_rows, .own = false}, [&](int jobs) {
       with_format(call.dtype, tiling.row,
                   [&]<class Format>(Format) { pull<Format>(channel, requests, step, jobs); });
     });
@@ -67,22 +66,22 @@ struct Backward {
   template <class Format>
   EP_DEVICE void push(const Channel& channel, int step) const {
     using Unit = typename Format::Unit;
-    const Chunk chunk = traffic.chunk(channel, step);
+    const Chunk chunk = queue.chunk(channel, step);
     const Range columns = tiling.columns(chunk.tile);
-    const Matrix<const void> all(call.x, channel.local, traffic.shape.tokens, tiling.row,
+    const Matrix<const void> all(call.x, channel.local, queue.shape.tokens, tiling.row,
                                  columns.begin);
-    const int64_t first = traffic.first_slot(channel, chunk);
+    const int64_t first = queue.first_slot(channel, chunk);
     char* stage = channel.stage(channel.rank(), step);
     const auto work = [&](int token, Share piece) {
       const Unit* from = all.row<Unit>(chunk.tokens.begin + token) + piece.first;
       Unit x[kDepth] = {};
       piece.each([&](int i, int u) { x[i] = load_once(from + u); });
       const auto own = [&](int k, int row) {
-        const int slot = token * traffic.shape.slots + k;
+        const int slot = token * queue.shape.slots + k;
         const float weight = call.with_rows ? call.weights[first + slot] : 0;
         apply<Format>(channel, x, piece, columns.begin, row, weight, stage, slot);
       };
-      if (!traffic.keep_own(channel, routes, chunk.tokens.begin + token, own)) return;
+      if (!queue.keep_own(channel, routes, chunk.tokens.begin + token, own)) return;
       Unit* to = as<Unit>(stage, tokens + token * tiling.tile) + piece.first;
       piece.each([&](int i, int u) { store_staged(to + u, x[i]); });
     };
@@ -93,7 +92,7 @@ struct Backward {
   template <class Format>
   EP_DEVICE void pull(const Channel& channel, const Requests& requests, int step, int jobs) const {
     using Unit = typename Format::Unit;
-    const Range columns = tiling.columns(traffic.tile(channel, step));
+    const Range columns = tiling.columns(queue.tile(channel, step));
     const int64_t offset = channel.stage_offset(step);
     const auto work = [&](int j, Share piece) {
       const Job job = requests.jobs[j];
@@ -113,8 +112,8 @@ struct Backward {
   template <class Format, class Unit>
   EP_DEVICE void apply(const Channel& channel, const Unit* x, Share piece, int column, int row,
                        float weight, char* stage, int slot) const {
-    const int64_t at = (int64_t{channel.local} * traffic.shape.capacity + row) * tiling.row +
-                       column + piece.first * sizeof(Unit);
+    const int64_t at = (int64_t{channel.local} * queue.shape.capacity + row) * tiling.row + column +
+                       piece.first * sizeof(Unit);
     Unit y[kDepth] = {};
     if (call.with_dots) {
       const Unit* from = opaque(as<Unit>(call.rows, at));
@@ -144,16 +143,16 @@ struct Backward {
 
   EP_DEVICE void after_serving(const Channel& channel, Shared&) const {
     if (!call.with_rows) return;
-    traffic.zero_gaps(channel, traffic.bounds(routes, channel.local), call.scaled, tiling.row);
+    queue.zero_gaps(channel, queue.bounds(routes, channel.local), call.scaled, tiling.row);
   }
 
   EP_DEVICE void collect(const Channel& channel, Shared&, int step) const {
     if (!call.with_dots) return;
-    const Chunk chunk = traffic.chunk(channel, step);
-    const int64_t first = traffic.first_slot(channel, chunk);
+    const Chunk chunk = queue.chunk(channel, step);
+    const int64_t first = queue.first_slot(channel, chunk);
     const char* stage = channel.stage(channel.rank(), step);
     const int filled = pieces_of(tiling.columns(chunk.tile).size, tiling.row, call.dtype);
-    for (int i = channel.team.thread(); i < chunk.tokens.size * traffic.shape.slots;
+    for (int i = channel.team.thread(); i < chunk.tokens.size * queue.shape.slots;
          i += kTeamThreads) {
       float sum = chunk.tile > 0 ? call.dots[first + i] : 0;
       const int server = routes.ranks[first + i], count = server >= 0 ? filled : 0;
@@ -168,10 +167,10 @@ struct Backward {
     }
   }
 
-  EP_DEVICE void spoil(Team team, int local) const {
-    const Shape& shape = traffic.shape;
-    if (call.with_rows) traffic.spoil(team, local, call.scaled, shape.capacity, tiling.row);
-    if (call.with_dots) traffic.spoil(team, local, call.dots, shape.tokens, 4 * shape.slots);
+  EP_DEVICE void fill_nan(Team team, int local) const {
+    const Shape& shape = queue.shape;
+    if (call.with_rows) queue.fill_nan(team, local, call.scaled, shape.capacity, tiling.row);
+    if (call.with_dots) queue.fill_nan(team, local, call.dots, shape.tokens, 4 * shape.slots);
   }
 };
 

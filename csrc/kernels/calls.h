@@ -10,7 +10,7 @@ namespace jax_ep {
 
 // The most arrays in one dispatch.
 constexpr int kMaxArrays = 6;
-// The channels that share an FP8 scale.
+// The columns that share an FP8 scale.
 constexpr int kScaleBlock = 128;
 
 // What is static about a plan.

@@ -81,7 +81,7 @@ EP_DEVICE int chain(Requests& shared, int token, int slots, Job& job) {
 }  // namespace
 
 struct Combine {
-  Traffic traffic;
+  RequestQueue queue;
   Routes routes;
   CombineCall call;
   Tiling tiling;
@@ -90,25 +90,23 @@ struct Combine {
   using Shared = Requests;
   static constexpr bool kHasRing = true;
 
-  EP_DEVICE int steps(const Channel& channel) const {
-    return traffic.schedule.steps(channel.index);
-  }
+  EP_DEVICE int steps(const Channel& channel) const { return queue.schedule.steps(channel.index); }
   EP_DEVICE const uint32_t* fingerprint(int local) const {
-    return traffic.fingerprint(routes, local);
+    return queue.fingerprint(routes, local);
   }
   EP_DEVICE bool servers_weigh() const { return call.weighted && !call.precise; }
 
   EP_DEVICE bool post(const Channel& channel, Shared& requests, int step) const {
-    return traffic.post(channel, requests, step, !call.precise, routes,
-                        servers_weigh() ? call.weights : nullptr);
+    return queue.post(channel, requests, step, !call.precise, routes,
+                      servers_weigh() ? call.weights : nullptr);
   }
 
   EP_DEVICE void serve(const Channel& channel, Shared& requests, int step) const {
-    const Range columns = tiling.columns(traffic.tile(channel, step));
-    const Matrix<const void> rows(call.rows, channel.local, traffic.shape.capacity, tiling.row,
+    const Range columns = tiling.columns(queue.tile(channel, step));
+    const Matrix<const void> rows(call.rows, channel.local, queue.shape.capacity, tiling.row,
                                   columns.begin);
     const int64_t region = channel.stage_offset(step) + replies;
-    traffic.serve(channel, requests, step, {.words = servers_weigh(), .own = false}, [&](int jobs) {
+    queue.serve(channel, requests, step, {.words = servers_weigh(), .own = false}, [&](int jobs) {
       sum_terms<false>(
           channel.team, requests, jobs, call.dtype, tiling.row, columns.size, false,
           [&](const Term& term) { return rows.row<char>(term.request.row); },
@@ -122,8 +120,8 @@ struct Combine {
 
   EP_DEVICE int posted_bytes() const { return replies; }
 
-  EP_DEVICE void pack(const Channel& channel, Shared&, int step, Parcel& parcel) const {
-    traffic.pack(channel, step, servers_weigh(), parcel);
+  EP_DEVICE void pack(const Channel& channel, Shared&, int step, RemoteWrite& write) const {
+    queue.pack(channel, step, servers_weigh(), write);
   }
 
   // Whether no earlier slot of its token, which has a row, is on the same node.
@@ -133,7 +131,7 @@ struct Combine {
       return rank < 0 ? -1 : channel.node_of(rank);
     };
     bool first = true;
-    for (int i = slot - slot % traffic.slots, own = node(slot); i < slot; ++i)
+    for (int i = slot - slot % queue.slots, own = node(slot); i < slot; ++i)
       first &= node(i) != own;
     return first;
   }
@@ -147,8 +145,8 @@ struct Combine {
 
   EP_DEVICE void add_replies(const Channel& channel, Shared& shared, int step, int owner) const {
     if (call.precise) return;
-    const Chunk chunk = traffic.chunk(channel, step);
-    const int slots = traffic.shape.slots;
+    const Chunk chunk = queue.chunk(channel, step);
+    const int slots = queue.shape.slots;
     char* mirror = channel.stage(owner, step);
     const Team team = channel.team;
     if (team.thread() == 0) shared.count = 0;
@@ -173,30 +171,30 @@ struct Combine {
         [&](const Job& job) { return reply(job.slot); });
   }
 
-  EP_DEVICE void pack_replies(const Channel& channel, int step, Parcel& parcel) const {
-    const Chunk chunk = traffic.chunk(channel, step);
-    const int count = chunk.tokens.size * traffic.shape.slots;
+  EP_DEVICE void pack_replies(const Channel& channel, int step, RemoteWrite& write) const {
+    const Chunk chunk = queue.chunk(channel, step);
+    const int count = chunk.tokens.size * queue.shape.slots;
     EP_NO_UNROLL
     for (int done = 0; done < count; done += kWarpThreads) {
       const int slot = done + lane_of(channel.team);
-      const int rank = slot < count ? load_staged(as<Request>(parcel.stage) + slot).rank : -1;
+      const int rank = slot < count ? load_staged(as<Request>(write.stage) + slot).rank : -1;
       const bool sent = rank >= 0 && channel.is(rank, kNeighbour) &&
-                        (call.precise || first_on_node(channel, parcel.stage, slot));
+                        (call.precise || first_on_node(channel, write.stage, slot));
       uint32_t lanes = warp_sum(uint32_t{sent} << lane_of(channel.team));
       EP_NO_UNROLL
       for (int i = done; lanes != 0; ++i, lanes >>= 1) {
         if (lanes & 1)
-          parcel.add_payload(replies + i * tiling.tile, tiling.columns(chunk.tile).size);
+          write.add_payload(replies + i * tiling.tile, tiling.columns(chunk.tile).size);
       }
     }
   }
 
   EP_DEVICE void collect(const Channel& channel, Shared& shared, int step) const {
-    const Chunk chunk = traffic.chunk(channel, step);
+    const Chunk chunk = queue.chunk(channel, step);
     const char* stage = channel.stage(channel.rank(), step);
-    const int64_t first = traffic.first_slot(channel, chunk);
+    const int64_t first = queue.first_slot(channel, chunk);
     EP_NO_UNROLL
-    for (int i = channel.team.thread(); i < chunk.tokens.size * traffic.shape.slots;
+    for (int i = channel.team.thread(); i < chunk.tokens.size * queue.shape.slots;
          i += kTeamThreads) {
       Request request = load_staged(as<Request>(stage) + i);
       const float weight = call.weighted ? call.weights[first + i] : 1.0f;
@@ -209,7 +207,7 @@ struct Combine {
     EP_NO_UNROLL
     for (int token = channel.team.thread(); token < chunk.tokens.size; token += kTeamThreads) {
       Job& job = shared.jobs[token];
-      if (chain(shared, token, traffic.shape.slots, job) > 0) continue;
+      if (chain(shared, token, queue.shape.slots, job) > 0) continue;
       shared.requests[job.request] = {-1, -1};
       shared.words[job.request] = 0;
     }
@@ -221,7 +219,7 @@ struct Combine {
   EP_DEVICE void add_up(const Channel& channel, const Requests& terms, const Chunk& chunk,
                         const char* region) const {
     const Range columns = tiling.columns(chunk.tile);
-    const Shape& shape = traffic.shape;
+    const Shape& shape = queue.shape;
     const Matrix<const void> rows(call.rows, channel.local, shape.capacity, tiling.row,
                                   columns.begin);
     const Matrix<void> out(call.out, channel.local, shape.tokens, tiling.row, columns.begin);
@@ -235,8 +233,8 @@ struct Combine {
                     [&](const Job& job) { return out.row<char>(chunk.tokens.begin + job.token); });
   }
 
-  EP_DEVICE void spoil(Team team, int local) const {
-    traffic.spoil(team, local, call.out, traffic.shape.tokens, tiling.row);
+  EP_DEVICE void fill_nan(Team team, int local) const {
+    queue.fill_nan(team, local, call.out, queue.shape.tokens, tiling.row);
   }
 };
 

@@ -5,7 +5,7 @@
 
 namespace jax_ep {
 
-// A thread casts a run of channels at a time: 8 bytes of e4m3.
+// A thread casts a run of columns at a time: 8 bytes of e4m3.
 constexpr int kRun = 8;
 constexpr int kRunsPerScale = kScaleBlock / kRun;
 
@@ -25,7 +25,7 @@ struct Run {
     return Format::get(units[i / Format::kCount], i % Format::kCount);
   }
 
-  // `left` channels remain in the row; those past its end read as zero.
+  // `left` columns remain in the row; those past its end read as zero.
   EP_DEVICE static Run load(const Element* from, int left, bool whole) {
     Run run{};
     if (whole && left > 0) {
@@ -111,15 +111,15 @@ struct StagedFp8 {
   EP_DEVICE float* scales_of(int token) const { return as<float>(scales, token * scales_stride); }
 };
 
-// Quantises `channels` channels of `count` tokens into a stage.
+// Quantises `columns` columns of `count` tokens into a stage.
 template <class Format>
 EP_DEVICE void quantize(Team team, const Cast& cast, Matrix<const void> tokens, int count,
-                        int channels, bool whole, const StagedFp8& staged) {
+                        int columns, bool whole, const StagedFp8& staged) {
   // A block's runs are spread over this many threads, with the rest of them in each.
   constexpr int kThreads = least(kWarpThreads, kRunsPerScale), kOwn = kRunsPerScale / kThreads;
   constexpr int kRuns = kOwn * 16 / Format::kBytes;
   const float limit = limit_of(cast.dtype, cast.powers_of_two);
-  const int runs = ceil_div(channels, kRun);
+  const int runs = ceil_div(columns, kRun);
   for_each_piece<kRuns, kWarpThreads, kOwn>(
       team, count, runs, [&](int token, Piece<kRuns, kWarpThreads> piece) {
         const auto* from = tokens.row<typename Format::Element>(token);
@@ -127,7 +127,7 @@ EP_DEVICE void quantize(Team team, const Cast& cast, Matrix<const void> tokens, 
         EP_UNROLL
         for (int i = 0; i < kRuns; ++i) {
           const int run = piece.first + i * kWarpThreads;
-          const int left = run < piece.end ? channels - run * kRun : 0;
+          const int left = run < piece.end ? columns - run * kRun : 0;
           loaded[i] = Run<Format>::load(from + run * kRun, left, whole);
         }
         EP_UNROLL

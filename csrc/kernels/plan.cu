@@ -75,11 +75,13 @@ struct PlanCounts : OneWay {
 
   EP_DEVICE int posted_bytes() const { return 4 * experts(0).size; }
 
-  EP_DEVICE void pack(const Channel&, Shared&, int step, Parcel& parcel) const {
-    parcel.add(0, 4 * experts(step).size);
+  EP_DEVICE void pack(const Channel&, Shared&, int step, RemoteWrite& write) const {
+    write.add(0, 4 * experts(step).size);
   }
 
-  EP_DEVICE void spoil(Team team, int local) const { this->planner(local).spoil(team, false); }
+  EP_DEVICE void fill_nan(Team team, int local) const {
+    this->planner(local).fill_nan(team, false);
+  }
 };
 
 void plan(const Comm& comm, const Shape& shape, const PlanCall& call, int32_t* scratch,

@@ -3,7 +3,7 @@
 // position among the owner's slots of that expert, and the server turns that into a row.
 #include <stdexcept>
 
-#include "csrc/kernels/cargo.h"
+#include "csrc/kernels/payload.h"
 #include "csrc/kernels/planning.h"
 #include "csrc/protocol/exchange.h"
 
@@ -20,8 +20,8 @@ int words_used(int ranks, int local_experts, int segments) {
 }  // namespace
 
 struct PlanAndDispatch : OneWay {
-  Traffic traffic;
-  Cargo cargo;
+  RequestQueue queue;
+  Payload payload;
   Planning planning;
   int counts;  // their offset in a stage
   int notes;   // their offset in the workspace, or 0
@@ -32,23 +32,21 @@ struct PlanAndDispatch : OneWay {
     int32_t workspace[kWorkspaceWords];
   };
 
-  EP_DEVICE int groups() const { return traffic.shape.local_experts; }
+  EP_DEVICE int groups() const { return queue.shape.local_experts; }
   EP_DEVICE Range experts() const { return {0, planning.experts}; }
   EP_DEVICE int32_t* earlier(Shared& shared) const { return shared.workspace; }
   EP_DEVICE int32_t* bounds(Shared& shared) const { return earlier(shared) + experts().size; }
 
   EP_DEVICE Planner planner(const Channel& channel, Shared& shared) const {
-    const Range tokens = traffic.schedule.share(channel.index);
+    const Range tokens = queue.schedule.share(channel.index);
     return {planning,
             channel.local,
-            bounds(shared) + traffic.shape.bounds_size(),
-            {tokens.begin * traffic.shape.slots, tokens.size * traffic.shape.slots},
+            bounds(shared) + queue.shape.bounds_size(),
+            {tokens.begin * queue.shape.slots, tokens.size * queue.shape.slots},
             notes ? shared.workspace + notes : nullptr};
   }
 
-  EP_DEVICE int steps(const Channel& channel) const {
-    return traffic.schedule.steps(channel.index);
-  }
+  EP_DEVICE int steps(const Channel& channel) const { return queue.schedule.steps(channel.index); }
   EP_DEVICE const uint32_t* fingerprint(int) const { return nullptr; }
 
   EP_DEVICE bool post(const Channel& channel, Shared& shared, int step) const {
@@ -57,7 +55,7 @@ struct PlanAndDispatch : OneWay {
     char* stage = channel.stage(channel.rank(), step);
     // Own rows are not known yet. They are served from the stage, which is faster than reading the
     // tokens again.
-    cargo.post(channel, traffic, step, nullptr);
+    payload.post(channel, queue, step, nullptr);
     bool ok = true;
     if (step == 0) {
       // The first warps are the likeliest to be busy with tokens, so the last ones count.
@@ -68,7 +66,7 @@ struct PlanAndDispatch : OneWay {
       planner.post(team, experts(), as<int32_t>(stage, counts));
       team.sync();
     }
-    traffic.post(channel, shared.requests, step, true, true, [&](int slot) {
+    queue.post(channel, shared.requests, step, true, true, [&](int slot) {
       const int e = planner.expert(slot);
       if (e < 0) return Route{-1};
       return Route{e / planning.groups, planner.position(slot, e), uint32_t(e % planning.groups)};
@@ -87,33 +85,33 @@ struct PlanAndDispatch : OneWay {
       const int index = earlier(shared)[owner * groups() + group] + position;
       return index < bounds(shared)[groups() + 1 + group] ? bounds(shared)[group] + index : -1;
     };
-    traffic.serve(channel, shared.requests, step, {.words = true}, row_of,
-                  [&](int jobs) { cargo.serve(channel, traffic, shared.requests, step, jobs); });
+    queue.serve(channel, shared.requests, step, {.words = true}, row_of,
+                [&](int jobs) { payload.serve(channel, queue, shared.requests, step, jobs); });
   }
 
   EP_DEVICE void after_serving(const Channel& channel, Shared& shared) const {
     const Planner planner = this->planner(channel, shared);
-    if (channel.index % traffic.schedule.strips == 0) planner.assign(channel.team);
+    if (channel.index % queue.schedule.strips == 0) planner.assign(channel.team);
     // The last channel has the fewest tokens.
     if (channel.index == channel.channels() - 1)
       planner.publish(channel.team, shared.totals, bounds(shared));
-    cargo.each_output([&](void* rows, int row_bytes) {
-      traffic.zero_gaps(channel, bounds(shared), rows, row_bytes);
+    payload.each_output([&](void* rows, int row_bytes) {
+      queue.zero_gaps(channel, bounds(shared), rows, row_bytes);
     });
   }
 
-  EP_DEVICE int posted_bytes() const { return cargo.end; }
+  EP_DEVICE int posted_bytes() const { return payload.end; }
 
-  EP_DEVICE void pack(const Channel& channel, Shared& shared, int step, Parcel& parcel) const {
-    if (step == 0) parcel.add(counts, 4 * planning.experts);
-    traffic.pack(channel, step, true, parcel);
-    cargo.pack(channel, traffic, shared.requests, step, parcel);
+  EP_DEVICE void pack(const Channel& channel, Shared& shared, int step, RemoteWrite& write) const {
+    if (step == 0) write.add(counts, 4 * planning.experts);
+    queue.pack(channel, step, true, write);
+    payload.pack(channel, queue, shared.requests, step, write);
   }
 
-  EP_DEVICE void spoil(Team team, int local) const {
-    Planner(planning, local, nullptr, {}).spoil(team, true);
-    cargo.each_output([&](void* rows, int row_bytes) {
-      traffic.spoil(team, local, rows, traffic.shape.capacity, row_bytes);
+  EP_DEVICE void fill_nan(Team team, int local) const {
+    Planner(planning, local, nullptr, {}).fill_nan(team, true);
+    payload.each_output([&](void* rows, int row_bytes) {
+      queue.fill_nan(team, local, rows, queue.shape.capacity, row_bytes);
     });
   }
 };
@@ -135,12 +133,12 @@ void plan_and_dispatch(const Comm& comm, const Shape& shape, const PlanCall& pla
   // Channels that share a token cannot all keep their notes in its rows.
   const bool roomy =
       used + int64_t{ceil_div(shape.tokens, comm.layout.channels)} * shape.slots <= kWorkspaceWords;
-  Traffic traffic;
+  RequestQueue queue;
   int counts;
-  const Cargo cargo(comm, shape, call, 4 * ranks * shape.local_experts, roomy, traffic, counts);
-  const PlanAndDispatch op{{},     traffic,         cargo, {shape, plan, ranks, segments},
+  const Payload payload(comm, shape, call, 4 * ranks * shape.local_experts, roomy, queue, counts);
+  const PlanAndDispatch op{{},     queue,           payload, {shape, plan, ranks, segments},
                            counts, roomy ? used : 0};
-  launch_exchange(comm, Cargo::signature(shape, call, kPlanning), op, stream);
+  launch_exchange(comm, Payload::signature(shape, call, kPlanning), op, stream);
 }
 
 }  // namespace jax_ep

@@ -208,7 +208,7 @@ class Planner {
   }
 
   // Makes a failed call's plan an empty one, whether or not `assign` is yet to run.
-  EP_DEVICE void spoil(Team team, bool assigned) const {
+  EP_DEVICE void fill_nan(Team team, bool assigned) const {
     const int groups = shape_.local_experts;
     fill(team, call_.counts + local_ * groups, 4 * groups, 0);
     fill(team, call_.sizes + local_ * groups, 4 * groups, 0);

@@ -5,7 +5,7 @@
 
 #include "csrc/kernels/pieces.h"
 #include "csrc/kernels/schedule.h"
-#include "csrc/protocol/parcel.h"
+#include "csrc/protocol/remote_write.h"
 
 namespace jax_ep {
 
@@ -51,17 +51,17 @@ struct Serving {
   bool own = true;     // whether a rank serves its own requests too
 };
 
-// What the ops that move tokens or rows have in common.
-struct Traffic {
+// Posts and serves a call's requests: what the ops that move tokens or rows have in common.
+struct RequestQueue {
   Shape shape;
   Schedule schedule;
   int words;  // the offset of the requests' words in a stage
   Divisor slots, ranks, channels;
   Divisor stride;  // the most slots in a chunk
 
-  Traffic() = default;
+  RequestQueue() = default;
 
-  Traffic(const HeapLayout& heap, const Shape& shape, const Schedule& schedule, int words)
+  RequestQueue(const HeapLayout& heap, const Shape& shape, const Schedule& schedule, int words)
       : shape(shape),
         schedule(schedule),
         words(words),
@@ -199,16 +199,16 @@ struct Traffic {
     serve(channel, shared, step, serving, [](int, int row, uint32_t) { return row; }, work);
   }
 
-  // Adds the requests just posted to a parcel.
-  EP_DEVICE void pack(const Channel& channel, int step, bool with_words, Parcel& parcel) const {
+  // Adds the requests just posted to a remote write.
+  EP_DEVICE void pack(const Channel& channel, int step, bool with_words, RemoteWrite& write) const {
     const int count = chunk(channel, step).tokens.size * shape.slots;
-    parcel.add(0, count * sizeof(Request));
-    if (with_words) parcel.add(words, count * sizeof(uint32_t));
+    write.add(0, count * sizeof(Request));
+    if (with_words) write.add(words, count * sizeof(uint32_t));
   }
 
-  // Adds those of the tokens at `offset` that have a slot on the parcel's node, once each.
+  // Adds those of the tokens at `offset` that have a slot on the peer's node, once each.
   EP_DEVICE void pack_tokens(const Channel& channel, const Requests& posted, int step,
-                             const Tiling& tiling, int offset, Parcel& parcel) const {
+                             const Tiling& tiling, int offset, RemoteWrite& write) const {
     const Chunk chunk = this->chunk(channel, step);
     EP_NO_UNROLL
     for (int token = 0; token < chunk.tokens.size; ++token) {
@@ -216,10 +216,10 @@ struct Traffic {
       EP_NO_UNROLL
       for (int k = lane_of(channel.team); k < shape.slots; k += kWarpThreads) {
         const int rank = posted.requests[token * shape.slots + k].rank;
-        wanted |= rank >= 0 && channel.node_of(rank) == channel.node_of(parcel.peer);
+        wanted |= rank >= 0 && channel.node_of(rank) == channel.node_of(write.peer);
       }
       if (warp_sum(wanted))
-        parcel.add_payload(offset + token * tiling.tile, tiling.columns(chunk.tile).size);
+        write.add_payload(offset + token * tiling.tile, tiling.columns(chunk.tile).size);
     }
   }
 
@@ -243,7 +243,7 @@ struct Traffic {
     fill_rows(channel.team, rows, tail.begin, tail.size, 0);
   }
 
-  EP_DEVICE void spoil(Team team, int local, void* array, int rows, int row_bytes) const {
+  EP_DEVICE void fill_nan(Team team, int local, void* array, int rows, int row_bytes) const {
     fill_rows(team, Matrix(array, local, rows, row_bytes), 0, rows, kNaNByte);
   }
 };

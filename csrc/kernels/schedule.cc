@@ -16,7 +16,7 @@ constexpr int kAlignmentLoss = (kMaxArrays + 3) * kRegionAlignment;
 }  // namespace
 
 int max_slots(const HeapLayout& heap) {
-  // The narrowest tiles: 512 FP8 channels with their scales, and 16 bytes of each other array.
+  // The narrowest tiles: 512 FP8 columns with their scales, and 16 bytes of each other array.
   constexpr int kFixed = kAlignmentLoss + 4 * kMaxInlineExperts + 512 + 16 * kMaxArrays;
   // A reply, per-slot values, or a dot product from each node.
   const int per_slot = kRequestBytes + kWordBytes + most(16, 4 * most(kMaxArrays, heap.nodes));

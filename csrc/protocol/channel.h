@@ -37,16 +37,16 @@ class Channel : public Watch {
   // True for the last of a failed rank's channels, when no other writes outputs any more.
   EP_DEVICE bool leave(int steps) const {
     team.sync();
-    bool spoiled = false;
+    bool must_fill = false;
     if (team.thread() == 0) {
       RankState& rank = state();
       swap_state({.epoch = shared_.epoch + steps});
       const bool last = add_acquire_release(&rank.finished, 1) == uint32_t(channels() - 1);
       if (last) store_relaxed(&rank.finished, 0);
       const bool failed = load_relaxed(&rank.failed), overlapped = load_relaxed(&rank.overlapped);
-      spoiled = (last && failed) || overlapped;
+      must_fill = (last && failed) || overlapped;
     }
-    return team.any(spoiled);
+    return team.any(must_fill);
   }
 
   // Tells the node's ranks the last steps that this one has posted and served, with one fence for

@@ -15,7 +15,7 @@
 // node's replies and sends them back.
 #pragma once
 
-#include "csrc/protocol/parcel.h"
+#include "csrc/protocol/remote_write.h"
 
 namespace jax_ep {
 
@@ -27,10 +27,10 @@ namespace jax_ep {
 //   after_serving(channel, shared)  local work that overlaps the last wait
 //   collect(channel, shared, step)
 //   add_replies(channel, shared, step, owner)  a forwarder's work on a mirror that has been served
-//   pack(channel, shared, step, parcel)        on one warp, just after `post`
+//   pack(channel, shared, step, write)         on one warp, just after `post`
 //   posted_bytes()                             how far into a stage `pack` can reach
-//   pack_replies(channel, step, parcel)        on one warp, after `add_replies`
-//   spoil(team, local)           overwrites all outputs of a failed call
+//   pack_replies(channel, step, write)         on one warp, after `add_replies`
+//   fill_nan(team, local)        overwrites all outputs of a failed call
 template <class Op>
 struct Exchange {
   Comm comm;
@@ -47,17 +47,17 @@ struct Exchange {
   EP_DEVICE void operator()(Team team, Shared& shared) const {
     const Channel channel(comm, team, shared.channel);
     if (channel.index >= channel.channels()) return;
-    bool spoiled = channel.index == 0;
+    bool must_fill = channel.index == 0;
     if (team.any(load_relaxed(comm.open))) {
       const Channel::Entry entry = channel.enter(signature, op.fingerprint(channel.local));
       const int steps = op.steps(channel);
       if (entry == Channel::Entry::kReady) run(channel, shared.op, steps);
-      spoiled = entry == Channel::Entry::kBusy || channel.leave(steps);
+      must_fill = entry == Channel::Entry::kBusy || channel.leave(steps);
     }
-    if (spoiled) spoil(team, channel.local);
+    if (must_fill) fill_nan(team, channel.local);
   }
 
-  EP_TRACED void spoil(Team team, int local) const { op.spoil(team, local); }
+  EP_TRACED void fill_nan(Team team, int local) const { op.fill_nan(team, local); }
 
   // Each wait is for a signal that peers gave at least a phase of work earlier, so it seldom
   // blocks.
@@ -68,14 +68,14 @@ struct Exchange {
       if (const int step = round; due(step)) {
         if (channel.team.any(!op.post(channel, shared, step))) return;
         if (hop) {
-          Parcel::send_all(channel, kForwarder, step,
-                           [&](Parcel& parcel) { op.pack(channel, shared, step, parcel); });
+          RemoteWrite::send_all(channel, kForwarder, step,
+                                [&](RemoteWrite& write) { op.pack(channel, shared, step, write); });
         }
       }
       if (const int step = round - hop; due(step)) {
         if (hop) {
           if (!channel.wait(&Mailbox::posted, step, kMirrored)) return;
-          Parcel::adopt_all(channel, step, op.posted_bytes());
+          RemoteWrite::adopt_all(channel, step, op.posted_bytes());
         }
         channel.signal(step, step - 2);
       }
@@ -109,8 +109,8 @@ struct Exchange {
       op.add_replies(channel, shared, step, owner);
       channel.team.sync();
     }
-    Parcel::send_all(channel, kMirrored, step,
-                     [&](Parcel& parcel) { op.pack_replies(channel, step, parcel); });
+    RemoteWrite::send_all(channel, kMirrored, step,
+                          [&](RemoteWrite& write) { op.pack_replies(channel, step, write); });
   }
 };
 
@@ -122,7 +122,7 @@ struct OneWay {
   EP_DEVICE void collect(const Channel&, Shared&, int) const {}
   template <class Shared>
   EP_DEVICE void add_replies(const Channel&, Shared&, int, int) const {}
-  EP_DEVICE void pack_replies(const Channel&, int, Parcel&) const {}
+  EP_DEVICE void pack_replies(const Channel&, int, RemoteWrite&) const {}
 };
 
 template <class Op>

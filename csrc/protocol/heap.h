@@ -7,74 +7,12 @@
 // Only stages ever hold payload, so no call leaves anything that another must clean.
 #pragma once
 
-#include "csrc/protocol/fault.h"
-#include "csrc/protocol/signature.h"
+#include "csrc/protocol/private_state.h"
+#include "csrc/protocol/shared_state.h"
 
 namespace jax_ep {
 
 constexpr int kMaxRanks = 256;
-// One being posted, one being served and one being collected.
-constexpr int kStages = 3;
-// And one on its way to other nodes, and one on its way back.
-constexpr int kStagesBetweenNodes = 5;
-// Just before the wrap-around, so that every group goes through it, not one in a million.
-constexpr uint32_t kFirstEpoch = -64u;
-
-// What a rank has put to other nodes, signals and signatures aside.
-struct SentBytes {
-  uint64_t payload;  // tokens, their scales, and sums of rows
-  uint64_t other;    // routes, weights, counts, per-slot values and dot products
-};
-
-// Private to the rank.
-struct RankState {
-  SentBytes sent;
-  uint32_t answered;    // set once the rank has answered a roll call
-  uint32_t failed;      // set once, by whichever thread reports the first fault
-  uint32_t overlapped;  // set if two calls ever ran at once, which makes `finished` unreliable
-  uint32_t finished;    // channels that have left the current call; acquire-release
-};
-
-// What a peer is to a rank.
-enum Role : uint8_t {
-  kNeighbour = 1,  // on its node, or the rank itself
-  kForwarder = 2,  // it mirrors the rank's stages on another node
-  kMirrored = 4,   // the rank mirrors its stages
-};
-
-struct Place {
-  uint8_t node;
-  uint8_t roles;
-};
-
-// Constant once the group is connected.
-struct Link {
-  uint64_t address;  // on the network, for a peer on another node
-  Place place;
-  uint16_t mirror;  // which of a forwarder's is this rank's
-};
-
-// Written by one peer, each part once.
-struct alignas(8) Notice {
-  Fault fault;
-  uint32_t present;  // it was waiting when some rank's timeout began a roll call
-};
-
-// Private to the channel. It is taken, and put back, as one word.
-struct alignas(8) ChannelState {
-  uint32_t epoch;  // steps completed, ever, modulo 2^32
-  uint32_t busy;
-};
-
-// Written by one channel of one peer, and read by the same channel of the heap's rank.
-struct alignas(64) Mailbox {
-  // Written before a call's first `posted`. The next call's cannot overwrite it early, because
-  // the peer's call does not end until the reader has served it.
-  Signature signature;
-  // Each flag is the low half of a 64-bit word, which is what NVSHMEM signals.
-  alignas(8) uint32_t posted;  // release: the peer's stages hold its steps up to this epoch
-  alignas(8) uint32_t served;  // release: the peer is done with our stages up to this epoch
-};
 
 struct HeapLayout {
   int ranks;

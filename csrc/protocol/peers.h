@@ -45,7 +45,7 @@ class Peers {
   EP_DEVICE char* stage(int owner, int step) const { return heap_of(owner) + stage_offset(step); }
 
  protected:
-  friend class Parcel;
+  friend class RemoteWrite;
 
   EP_DEVICE char* heap() const { return comm_.heaps + local * comm_.layout.bytes; }
   EP_DEVICE RankState& state() const { return *comm_.layout.state(heap()); }

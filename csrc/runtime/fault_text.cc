@@ -63,7 +63,8 @@ std::string cause(const Fault& fault) {
              ". All ranks must make the same calls, in the same order, with the same shapes.";
     case kBusy:
       return "two calls ran at once on " + reporter +
-             ". Give each stream, or each thread that runs programs, a group of its own.";
+             ". Give each stream, or each thread that runs programs, a group of its own. Set "
+             "xla_gpu_command_buffer_scheduling_mode in XLA_FLAGS, not in compiler_options.";
     case kBadPlan:
       return "the plan on " + reporter + " leads to row " + std::to_string(int32_t(fault.theirs)) +
              " of rank " + std::to_string(int32_t(fault.ours)) +

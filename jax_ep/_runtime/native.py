@@ -11,7 +11,7 @@ import jax
 
 from jax_ep._runtime import ordering
 
-INTERFACE_VERSION = 2
+INTERFACE_VERSION = 3
 PLATFORM = "cuda"
 # Ends the name of a target that XLA does not capture in command buffers.
 UNCAPTURED = "_uncaptured"
@@ -62,7 +62,7 @@ def load_module(name: str) -> Any:
         ) from None
     except ImportError as error:
         raise KernelsUnavailable(f"the kernels do not load ({error}); {_REINSTALL}") from None
-    if module.INTERFACE_VERSION != INTERFACE_VERSION:
+    if module.INTERFACE_VERSION not in (2, INTERFACE_VERSION):
         raise KernelsUnavailable(f"{module.__file__} is of another jax-ep version; {_REINSTALL}")
     platform = {"cuda": "CUDA"}.get(module.PLATFORM, module.PLATFORM)
     for target, stages in _targets(module.handlers()).items():

@@ -26,8 +26,8 @@ PerRank per_rank(const Routing& routing, F f) {
   return arrays;
 }
 
-Output output(const std::string& name, const PerRank& expected, uint8_t spoiled = 0xff) {
-  return {name, expected[0].size(), expected, spoiled};
+Output output(const std::string& name, const PerRank& expected, uint8_t must_fill = 0xff) {
+  return {name, expected[0].size(), expected, must_fill};
 }
 
 Output rows_output(const Routing& routing, const Values& rows, DType dtype) {

@@ -15,9 +15,9 @@ using PerRank = std::vector<Bytes>;
 
 struct Output {
   std::string name;
-  size_t bytes;      // per rank
-  PerRank expected;  // a prefix, if the rest is unspecified
-  uint8_t spoiled;   // every byte, after a fault
+  size_t bytes;       // per rank
+  PerRank expected;   // a prefix, if the rest is unspecified
+  uint8_t must_fill;  // every byte, after a fault
 };
 
 // One device's arrays, in the order of Call's.

@@ -66,9 +66,9 @@ void rank_stops(int calls_made, const std::vector<int>& nodes, uint32_t seed) {
     Comm comm = device.comm;
     // Short for this call alone, so that a busy machine cannot fail the ones before it.
     comm.timeout_ns = 2'000'000'000;
-    device.replay(comm, calls[calls_made], Outcome::kSpoiled);
+    device.replay(comm, calls[calls_made], Outcome::kNaN);
     require_fault(device, "timeout waiting for rank 1 (seen by");
-    device.replay(device.comm, calls[0], Outcome::kSpoiled);
+    device.replay(device.comm, calls[0], Outcome::kNaN);
   });
 }
 
@@ -85,7 +85,7 @@ void ranks_disagree(uint32_t seed) {
     Group group(kRanks, kChannels, kJitterNs);
     group.on_each([&](Device& device) {
       for (const Call& call : plans) device.run(call, Outcome::kRight);
-      device.run(device.rank() == kOdd ? odd : usual, Outcome::kSpoiled);
+      device.run(device.rank() == kOdd ? odd : usual, Outcome::kNaN);
       require_fault(device, "ranks disagree on " + field);
       require_fault(device, "rank 1 has " + value(device, true));
       require_fault(device, " has " + value(device, false));
@@ -126,7 +126,7 @@ void damaged_plan(uint32_t seed) {
         reinterpret_cast<int32_t*>(routes[0].data())[slot] = rank;
         reinterpret_cast<int32_t*>(routes[1].data())[slot] = row;
       }
-      device.run(call, Outcome::kSpoiled);
+      device.run(call, Outcome::kNaN);
       require_fault(device, "the plan on rank 1 leads to row " + std::to_string(row) + " of rank " +
                                 std::to_string(rank));
     });
@@ -145,12 +145,12 @@ void two_calls_at_once(int channels, uint32_t seed) {
     group.on_each([&](Device& device) { device.run(calls[0], Outcome::kRight); });
     Device& device = *group.devices[0];
     // No peer has called yet, so the first call holds the heap until the second fails the group.
-    std::jthread first([&] { device.run(calls[3], Outcome::kSpoiled); });
+    std::jthread first([&] { device.run(calls[3], Outcome::kNaN); });
     await_call(device.comm);
-    device.run(calls[round % calls.size()], Outcome::kSpoiled);
+    device.run(calls[round % calls.size()], Outcome::kNaN);
     first.join();
     group.on_each([&](Device& peer) {
-      peer.replay(peer.comm, calls[3], Outcome::kSpoiled);
+      peer.replay(peer.comm, calls[3], Outcome::kNaN);
       require_fault(peer, "two calls ran at once on rank 0");
     });
   }
@@ -171,7 +171,7 @@ void launch_after_close(uint32_t seed) {
   }
   group.on_each([&](Device& device) {
     require_refusal(device, "found it closed");
-    for (const Call& call : calls) device.replay(device.comm, call, Outcome::kSpoiled);
+    for (const Call& call : calls) device.replay(device.comm, call, Outcome::kNaN);
   });
 }
 

@@ -22,7 +22,7 @@ void check(const Comm& comm, const Output& output, const Bytes& found, Outcome o
   for (int local = 0; local < comm.local_ranks; ++local) {
     const int rank = comm.first_rank + local;
     const Bytes expected =
-        outcome == Outcome::kRight ? output.expected[rank] : Bytes(output.bytes, output.spoiled);
+        outcome == Outcome::kRight ? output.expected[rank] : Bytes(output.bytes, output.must_fill);
     const uint8_t* begin = found.data() + local * output.bytes;
     if (std::equal(expected.data(), expected.data() + expected.size(), begin)) continue;
     const auto [wanted, got] = std::mismatch(expected.begin(), expected.end(), begin);
@@ -57,7 +57,7 @@ void Device::replay(const Comm& saved, const Call& call, Outcome outcome) {
   buffers.routes = routes_of(call.planning ? buffers.outputs : plans.at(call.plan));
   call.launch(saved, call.shape, buffers);
   const std::string fault = endpoint.fault();
-  require(outcome == Outcome::kSpoiled || fault.empty(), call.name + ": " + fault);
+  require(outcome == Outcome::kNaN || fault.empty(), call.name + ": " + fault);
   for (size_t i = 0; i < call.outputs.size(); ++i) {
     check(saved, call.outputs[i], buffers.outputs[i], outcome,
           call.name + ", " + call.outputs[i].name);

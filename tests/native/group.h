@@ -11,7 +11,7 @@
 
 namespace jax_ep::test {
 
-enum class Outcome { kRight, kSpoiled };
+enum class Outcome { kRight, kNaN };
 
 struct Device {
   Device(const GroupConfig& config, int first_rank, int local_ranks)

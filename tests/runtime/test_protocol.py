@@ -65,7 +65,7 @@ MUTANTS = {
         "op.serve(channel, shared, step);",
         RACE_OR_DAMAGE,
     ),
-    "signal_ahead_of_puts": ("parcel.h", "Wire::complete();", "", RACE_OR_DAMAGE),
+    "signal_ahead_of_puts": ("remote_write.h", "Wire::complete();", "", RACE_OR_DAMAGE),
     "plain_comparison": (
         "watch.h",
         "int32_t(load_acquire(flag) - epoch) >= 0",
@@ -136,7 +136,7 @@ class TestMutants:
         assert source.count(old) == 1, f"{name} has changed: bring the mutation up to date"
         path.write_text(source.replace(old, new))
         try:
-            done = self.build_and_run(copy, "nodes_2_2" if name == "parcel.h" else "three_ranks")
+            done = self.build_and_run(copy, "nodes_2_2" if name == "remote_write.h" else "three_ranks")
         finally:
             path.write_text(source)
         print(done.stderr)

@@ -9,9 +9,9 @@ namespace jax_ep {
 // Where the threads that drive one process's GPUs meet, before and after they launch an exchange.
 // Loading a module or allocating on one GPU can wait for kernels on the others, so no thread may
 // be doing that while a kernel already waits for a launch that has not been made.
-class Gate {
+class LaunchBarrier {
  public:
-  explicit Gate(int threads) : threads_(threads) {}
+  explicit LaunchBarrier(int threads) : threads_(threads) {}
 
   // False, now and from then on, if a thread has not come in time.
   bool pass(std::chrono::nanoseconds timeout) {

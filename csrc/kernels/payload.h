@@ -7,7 +7,7 @@
 
 namespace jax_ep {
 
-struct Cargo {
+struct Payload {
   struct Part {
     const void* from;
     void* to;
@@ -22,8 +22,8 @@ struct Cargo {
   int end;  // of the last array in a stage
 
   // Cuts the call into steps, and lays the arrays out in a stage, with `reserved` bytes of counts.
-  Cargo(const Comm& comm, const Shape& shape, const DispatchCall& call, int reserved, bool strips,
-        Traffic& traffic, int& counts_offset)
+  Payload(const Comm& comm, const Shape& shape, const DispatchCall& call, int reserved, bool strips,
+          RequestQueue& queue, int& counts_offset)
       : parts{}, count(call.count), cast(call.cast) {
     const auto staged_bytes = [&](const Part& part) {
       return part.per_slot ? int64_t{part.tiling.row} * shape.slots : part.tiling.tile;
@@ -32,7 +32,7 @@ struct Cargo {
       int64_t bytes = 0;
       for (int p = 0; p < count; ++p) {
         const Array& array = call.arrays[p];
-        // Values and scales are cut at the same channels, so that 16 bytes of scales go together.
+        // Values and scales are cut at the same columns, so that 16 bytes of scales go together.
         const bool fp8 = cast.quantize || cast.dequantize;
         Tiling tiling = Tiling::of(array.width * bytes_of(array.dtype), tiles,
                                    fp8 && p == 0 ? 4 * kScaleBlock : 16);
@@ -48,7 +48,7 @@ struct Cargo {
          strips ? call.arrays[0].width * bytes_of(call.arrays[0].dtype) : 0, reserved});
     cut(schedule.tiles());
     Regions regions(schedule, shape);
-    traffic = {comm.layout, shape, schedule, regions.words()};
+    queue = {comm.layout, shape, schedule, regions.words()};
     counts_offset = regions.take(reserved);
     for (int p = 0; p < count; ++p) {
       parts[p].offset = regions.take(schedule.chunk_tokens * staged_bytes(parts[p]));
@@ -74,42 +74,42 @@ struct Cargo {
 
   // Given the routes, it writes the rank's own rows too, which then need not be served. That does
   // not go with a cast, which works on the stage.
-  EP_DEVICE void post(const Channel& channel, const Traffic& traffic, int step,
+  EP_DEVICE void post(const Channel& channel, const RequestQueue& queue, int step,
                       const Routes* routes) const {
-    if (cast.quantize) post_quantized(channel, traffic, step);
+    if (cast.quantize) post_quantized(channel, queue, step);
     EP_NO_UNROLL
     for (int p = cast.quantize ? 2 : 0; p < count; ++p) {
       if (parts[p].per_slot) {
-        post_slots(channel, traffic, step, parts[p], routes);
+        post_slots(channel, queue, step, parts[p], routes);
       } else {
-        post_tokens(channel, traffic, step, parts[p], routes);
+        post_tokens(channel, queue, step, parts[p], routes);
       }
     }
   }
 
-  EP_DEVICE void serve(const Channel& channel, const Traffic& traffic, const Requests& requests,
+  EP_DEVICE void serve(const Channel& channel, const RequestQueue& queue, const Requests& requests,
                        int step, int jobs) const {
-    if (cast.dequantize) serve_dequantized(channel, traffic, requests, step, jobs);
+    if (cast.dequantize) serve_dequantized(channel, queue, requests, step, jobs);
     EP_NO_UNROLL
     for (int p = cast.dequantize ? 2 : 0; p < count; ++p) {
       if (parts[p].per_slot) {
-        serve_slots(channel, traffic, requests, step, jobs, parts[p]);
+        serve_slots(channel, queue, requests, step, jobs, parts[p]);
       } else {
-        serve_tokens(channel, traffic, requests, step, jobs, parts[p]);
+        serve_tokens(channel, queue, requests, step, jobs, parts[p]);
       }
     }
   }
 
-  EP_DEVICE void pack(const Channel& channel, const Traffic& traffic, const Requests& posted,
-                      int step, Parcel& parcel) const {
-    const Chunk chunk = traffic.chunk(channel, step);
+  EP_DEVICE void pack(const Channel& channel, const RequestQueue& queue, const Requests& posted,
+                      int step, RemoteWrite& write) const {
+    const Chunk chunk = queue.chunk(channel, step);
     EP_NO_UNROLL
     for (int p = 0; p < count; ++p) {
       const Part& part = parts[p];
       if (!part.per_slot) {
-        traffic.pack_tokens(channel, posted, step, part.tiling, part.offset, parcel);
+        queue.pack_tokens(channel, posted, step, part.tiling, part.offset, write);
       } else if (chunk.tile == 0) {
-        parcel.add(part.offset, chunk.tokens.size * traffic.shape.slots * part.tiling.row);
+        write.add(part.offset, chunk.tokens.size * queue.shape.slots * part.tiling.row);
       }
     }
   }
@@ -133,13 +133,13 @@ struct Cargo {
             parts[1].tiling.tile};
   }
 
-  EP_DEVICE static void post_tokens(const Channel& channel, const Traffic& traffic, int step,
+  EP_DEVICE static void post_tokens(const Channel& channel, const RequestQueue& queue, int step,
                                     const Part& part, const Routes* routes) {
-    const Chunk chunk = traffic.chunk(channel, step);
+    const Chunk chunk = queue.chunk(channel, step);
     const Tiling& tiling = part.tiling;
     const Range columns = tiling.columns(chunk.tile);
-    const Matrix tokens(part.from, channel.local, traffic.shape.tokens, tiling.row, columns.begin);
-    const Matrix rows(part.to, channel.local, traffic.shape.capacity, tiling.row, columns.begin);
+    const Matrix tokens(part.from, channel.local, queue.shape.tokens, tiling.row, columns.begin);
+    const Matrix rows(part.to, channel.local, queue.shape.capacity, tiling.row, columns.begin);
     char* staged = channel.stage(channel.rank(), step) + part.offset;
     const auto copy = [&]<class Unit>(int token, auto piece, Unit) {
       const Unit* from = tokens.row<Unit>(chunk.tokens.begin + token) + piece.first;
@@ -149,19 +149,18 @@ struct Cargo {
         Unit* to = rows.row<Unit>(row) + piece.first;
         piece.each([&](int i, int u) { store_output(to + u, units[i]); });
       };
-      if (routes && !traffic.keep_own(channel, *routes, chunk.tokens.begin + token, store)) return;
+      if (routes && !queue.keep_own(channel, *routes, chunk.tokens.begin + token, store)) return;
       Unit* to = as<Unit>(staged, token * tiling.tile) + piece.first;
       piece.each([&](int i, int u) { store_staged(to + u, units[i]); });
     };
     for_each_piece_to_copy(channel.team, chunk.tokens.size, columns.size, tiling.row, copy);
   }
 
-  EP_DEVICE static void serve_tokens(const Channel& channel, const Traffic& traffic,
+  EP_DEVICE static void serve_tokens(const Channel& channel, const RequestQueue& queue,
                                      const Requests& requests, int step, int jobs,
                                      const Part& part) {
-    const Range columns = part.tiling.columns(traffic.tile(channel, step));
-    const Matrix rows(part.to, channel.local, traffic.shape.capacity, part.tiling.row,
-                      columns.begin);
+    const Range columns = part.tiling.columns(queue.tile(channel, step));
+    const Matrix rows(part.to, channel.local, queue.shape.capacity, part.tiling.row, columns.begin);
     const int64_t region = channel.stage_offset(step) + part.offset;
     const int stride = part.tiling.tile;
     const auto copy = [&]<class Unit>(int j, auto piece, Unit) {
@@ -179,31 +178,31 @@ struct Cargo {
   }
 
   // Per-slot values go with a chunk's first tile.
-  EP_DEVICE static void post_slots(const Channel& channel, const Traffic& traffic, int step,
+  EP_DEVICE static void post_slots(const Channel& channel, const RequestQueue& queue, int step,
                                    const Part& part, const Routes* routes) {
-    const Chunk chunk = traffic.chunk(channel, step);
+    const Chunk chunk = queue.chunk(channel, step);
     if (chunk.tile > 0) return;
-    const int64_t first = traffic.first_slot(channel, chunk);
-    const Matrix rows(part.to, channel.local, traffic.shape.capacity, part.tiling.row);
+    const int64_t first = queue.first_slot(channel, chunk);
+    const Matrix rows(part.to, channel.local, queue.shape.capacity, part.tiling.row);
     with_unit(part.tiling.row, [&]<class Unit>(Unit) {
       const Unit* from = as<Unit>(part.from) + first;
       Unit* to = as<Unit>(channel.stage(channel.rank(), step), part.offset);
-      for (int i = channel.team.thread(); i < chunk.tokens.size * traffic.shape.slots;
+      for (int i = channel.team.thread(); i < chunk.tokens.size * queue.shape.slots;
            i += kTeamThreads) {
         if (!routes || routes->ranks[first + i] != channel.rank()) {
           store_staged(to + i, from[i]);
-        } else if (const int row = routes->rows[first + i]; traffic.has_row(row)) {
+        } else if (const int row = routes->rows[first + i]; queue.has_row(row)) {
           *rows.row<Unit>(row) = from[i];
         }
       }
     });
   }
 
-  EP_DEVICE static void serve_slots(const Channel& channel, const Traffic& traffic,
+  EP_DEVICE static void serve_slots(const Channel& channel, const RequestQueue& queue,
                                     const Requests& requests, int step, int jobs,
                                     const Part& part) {
-    if (traffic.tile(channel, step) > 0) return;
-    const Matrix rows(part.to, channel.local, traffic.shape.capacity, part.tiling.row);
+    if (queue.tile(channel, step) > 0) return;
+    const Matrix rows(part.to, channel.local, queue.shape.capacity, part.tiling.row);
     with_unit(part.tiling.row, [&]<class Unit>(Unit) {
       for (int j = channel.team.thread(); j < jobs; j += kTeamThreads) {
         const Job job = requests.jobs[j];
@@ -214,23 +213,23 @@ struct Cargo {
     });
   }
 
-  EP_DEVICE void post_quantized(const Channel& channel, const Traffic& traffic, int step) const {
-    const Chunk chunk = traffic.chunk(channel, step);
-    const Range channels = parts[0].tiling.columns(chunk.tile);
-    Matrix tokens(cast.from, channel.local, traffic.shape.tokens, uncast_row_bytes(),
-                  channels.begin * bytes_of(cast.dtype));
+  EP_DEVICE void post_quantized(const Channel& channel, const RequestQueue& queue, int step) const {
+    const Chunk chunk = queue.chunk(channel, step);
+    const Range columns = parts[0].tiling.columns(chunk.tile);
+    Matrix tokens(cast.from, channel.local, queue.shape.tokens, uncast_row_bytes(),
+                  columns.begin * bytes_of(cast.dtype));
     tokens.base = tokens.row<char>(chunk.tokens.begin);
     with_dtype<true>(cast.dtype, [&]<class Format>(Format) {
-      quantize<Format>(channel.team, cast, tokens, chunk.tokens.size, channels.size,
+      quantize<Format>(channel.team, cast, tokens, chunk.tokens.size, columns.size,
                        hidden() % kRun == 0, staged_fp8(channel.stage(channel.rank(), step)));
     });
   }
 
-  EP_DEVICE void serve_dequantized(const Channel& channel, const Traffic& traffic,
+  EP_DEVICE void serve_dequantized(const Channel& channel, const RequestQueue& queue,
                                    const Requests& requests, int step, int jobs) const {
-    const Range channels = parts[0].tiling.columns(traffic.tile(channel, step));
-    const Matrix rows(cast.to, channel.local, traffic.shape.capacity, uncast_row_bytes(),
-                      channels.begin * bytes_of(cast.dtype));
+    const Range columns = parts[0].tiling.columns(queue.tile(channel, step));
+    const Matrix rows(cast.to, channel.local, queue.shape.capacity, uncast_row_bytes(),
+                      columns.begin * bytes_of(cast.dtype));
     const bool whole = hidden() % kRun == 0;
     with_dtype<true>(cast.dtype, [&]<class Format>(Format) {
       constexpr int kRuns = 16 / Format::kBytes;
@@ -246,13 +245,13 @@ struct Cargo {
         });
         Run<Format> runs[kRuns] = {};
         piece.each([&](int i, int) { runs[i] = Run<Format>::dequantize(values[i], scales[i]); });
-        const int left = channels.size - piece.first * kRun;
+        const int left = columns.size - piece.first * kRun;
         requests.each_row(job, [&](int row, uint32_t, int) {
           auto* to = rows.row<typename Format::Element>(row) + piece.first * kRun;
           piece.each([&](int i, int u) { runs[i].store(to + u * kRun, left - u * kRun, whole); });
         });
       };
-      for_each_piece<kRuns, kWarpThreads>(channel.team, jobs, ceil_div(channels.size, kRun),
+      for_each_piece<kRuns, kWarpThreads>(channel.team, jobs, ceil_div(columns.size, kRun),
                                           restore);
     });
   }

@@ -1,5 +1,5 @@
 // What one warp sends to a rank on another node in one step: parts of a stage, then a signal.
-// An owner's parcel goes from its stage to the mirror on its forwarder; a forwarder's goes back.
+// An owner's goes from its stage to the mirror on its forwarder; a forwarder's goes back.
 // Every part keeps its offset in the stage.
 #pragma once
 
@@ -7,9 +7,9 @@
 
 namespace jax_ep {
 
-class Parcel {
+class RemoteWrite {
  public:
-  // Calls pack(parcel) on one warp for each rank in the role, and signals each. A team barrier
+  // Calls pack(write) on one warp for each rank in the role, and signals each. A team barrier
   // must come just before.
   template <class Pack>
   EP_DEVICE static void send_all(const Channel& channel, Role role, int step, Pack pack) {
@@ -20,9 +20,9 @@ class Parcel {
       const int peer = (channel.rank() + i) % channel.ranks();
       if (!channel.is(peer, role)) continue;
       if (turn++ % (kTeamThreads / kWarpThreads) != channel.team.thread() / kWarpThreads) continue;
-      Parcel parcel(channel, peer, step, role == kForwarder);
-      pack(parcel);
-      parcel.close(step);
+      RemoteWrite write(channel, peer, step, role == kForwarder);
+      pack(write);
+      write.close(step);
     }
     channel.team.sync();
   }
@@ -61,7 +61,7 @@ class Parcel {
   }
 
  private:
-  EP_DEVICE Parcel(const Channel& channel, int peer, int step, bool outbound)
+  EP_DEVICE RemoteWrite(const Channel& channel, int peer, int step, bool outbound)
       : peer(peer),
         stage(channel.stage(outbound ? channel.rank() : peer, step)),
         channel_(channel),
