@@ -11,7 +11,7 @@ import jax
 import pytest
 
 from jax_ep import launch
-from tests.support import once, quick_compiles
+from tests.support import quick_compiles
 
 pytest.register_assert_rewrite("tests.support.contract")
 
@@ -41,6 +41,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "large: needs a GPU with 20 GB free")
     config.addinivalue_line("markers", "soak: thousands of exchanges; slow on time-sliced ranks")
     config.addinivalue_line("markers", "once: proves little more on a second JAX version")
+    config.addinivalue_line("markers", "once_on(*rigs): `once`, on these rigs only")
     if DISTRIBUTED:
         if config.getoption("numprocesses", None):
             raise pytest.UsageError("Cooperating processes must run tests in one order: drop -n.")
@@ -50,7 +51,8 @@ def pytest_configure(config):
 
 
 def pytest_itemcollected(item):
-    if once.PATTERN.search(item.nodeid):
+    mark = item.get_closest_marker("once_on")
+    if mark and item.cls.rig.name in mark.args:
         item.add_marker("once")
 
 

@@ -31,9 +31,12 @@ def is_checked(axis: Any) -> bool:
     return axis in varying(jax.lax.axis_index(axis))
 
 
-def vary(tree: Any, axes: Iterable[Any]) -> Any:
-    """Makes every leaf vary over those of `axes` that types track."""
-    tracked = set(filter(is_checked, axes))
+def vary(tree: Any, axes: Iterable[Any] | None = None) -> Any:
+    """Makes every leaf vary over those of `axes` that types track, or else as any leaf does."""
+    if axes is None:
+        tracked = {axis for leaf in jax.tree.leaves(tree) for axis in varying(leaf)}
+    else:
+        tracked = set(filter(is_checked, axes))
 
     def cast(array: Any) -> Any:
         missing = ordered(tracked - varying(array))

@@ -6,18 +6,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jax_ep._common import axes
+
 
 def vary_together(*arrays: jax.Array) -> list[jax.Array]:
     """Makes all vary over the same manual axes, as shard_map's check wants."""
-    varying = [jax.typeof(array).mat.varying for array in arrays]
-    union = frozenset().union(*varying)
-    # Sorted, because a set's order differs between processes, and their programs must not.
-    return [
-        array
-        if own == union
-        else jax.lax.pcast(array, tuple(sorted(union - own, key=str)), to="varying")
-        for array, own in zip(arrays, varying, strict=True)
-    ]
+    return axes.vary(list(arrays))
 
 
 def detached_if_empty(array: jax.Array) -> jax.Array:

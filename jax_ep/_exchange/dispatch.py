@@ -78,13 +78,11 @@ def dispatch(
     )
     payload = Payload(x, fp8, ids.shape)
     if _plans_in_dispatch(spec, *ids.shape):
-        results, arrays = primitives.plan_dispatch(
-            payload.operands, payload.payload_spec, ids, spec
-        )
+        results, arrays = primitives.plan_dispatch(payload.operands, payload.spec, ids, spec)
         plan = _named_plan(spec, arrays)
     else:
         plan = _named_plan(spec, primitives.plan(ids, spec))
-        results = primitives.dispatch(payload.operands, payload.payload_spec, plan._routes, spec)
+        results = primitives.dispatch(payload.operands, payload.spec, plan._routes, spec)
     return payload.rows(results, plan._routes, spec), plan
 
 
@@ -134,7 +132,7 @@ def _send(op: str, x: Any, plan: Plan, fp8: FP8 | None) -> Any:
     spec, routes = open_plan(op, plan)
     payload = Payload(x, fp8, routes.rows.shape)
     return payload.rows(
-        primitives.dispatch(payload.operands, payload.payload_spec, routes, spec), routes, spec
+        primitives.dispatch(payload.operands, payload.spec, routes, spec), routes, spec
     )
 
 
@@ -146,7 +144,7 @@ def _plans_in_dispatch(spec: Spec, tokens: int, slots: int) -> bool:
     return (
         wanted
         and heaps is not None
-        and heaps.native.can_plan_in_dispatch(spec.group.size, spec.local_experts)
+        and heaps.kernels.can_plan_in_dispatch(spec.group.size, spec.local_experts)
     )
 
 

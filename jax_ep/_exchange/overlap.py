@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, Literal
 
-from jax_ep._exchange.primitives.barriers import gate
+from jax_ep._exchange.primitives.barriers import barrier
 from jax_ep._exchange.primitives.exchanges import combine_p, dispatch_p, plan_dispatch_p
 from jax_ep._exchange.spec import Routes
 
@@ -40,7 +40,7 @@ def overlap(exchange: Callable[[], A], compute: Callable[[], B]) -> tuple[A, B]:
     index = _last_exchange(jaxpr.eqns)
     eqn, later = jaxpr.eqns[index], jaxpr.eqns[index + 1 :]
 
-    # Whatever leads up to the exchange, its planning included, stays outside the gates.
+    # Whatever leads up to the exchange, its planning included, stays outside the barriers.
     known = dict(zip(jaxpr.constvars, sending.consts, strict=True))
     needed = _variables([*(v for e in (eqn, *later) for v in e.invars), *jaxpr.outvars])
     made = [v for e in jaxpr.eqns[:index] for v in e.outvars if v in needed]
@@ -48,12 +48,12 @@ def overlap(exchange: Callable[[], A], compute: Callable[[], B]) -> tuple[A, B]:
 
     operands = [jnp.asarray(v.val) if isinstance(v, Literal) else known[v] for v in eqn.invars]
     inputs = [c if isinstance(c, jax.core.Tracer) else None for c in computing.consts]
-    operands, inputs = gate(operands, inputs, (), opening=True)
+    operands, inputs = barrier(operands, inputs, (), opening=True)
     spec = dataclasses.replace(eqn.params["spec"], overlapped=bool(computing.jaxpr.outvars))
     sent = eqn.primitive.bind(*operands, **{**eqn.params, "spec": spec})
     consts = [c if new is None else new for c, new in zip(computing.consts, inputs, strict=True)]
     computed = jax.core.eval_jaxpr(computing.jaxpr, consts)
-    sent, computed = gate(sent, computed, _residuals(eqn, operands), opening=False)
+    sent, computed = barrier(sent, computed, _residuals(eqn, operands), opening=False)
 
     known |= zip(eqn.outvars, sent, strict=True)
     results = _run(jaxpr, later, known, jaxpr.outvars)

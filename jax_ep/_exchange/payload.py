@@ -9,9 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jax_ep._common import checks, quantization, remat
+from jax_ep._common import axes, checks, quantization, remat
 from jax_ep._common.quantization import FP8, Quantized
-from jax_ep._common.tracing import vary_together
 from jax_ep._exchange import primitives
 from jax_ep._exchange.spec import MAX_ARRAYS, ROWS_NAME, Cast, PayloadSpec, Routes, Spec
 from jax_ep._exchange.tail import warn_of_large_tail
@@ -49,8 +48,8 @@ class Payload:
         self.operands = [array for arrays in operands for array in arrays]
         pairs = zip(self._items, operands, strict=True)
         per_slot = tuple(isinstance(item, PerSlot) for item, arrays in pairs for _ in arrays)
-        self.payload_spec = PayloadSpec(per_slot, self._cast())
-        if self.payload_spec.cast is not None:
+        self.spec = PayloadSpec(per_slot, self._cast())
+        if self.spec.cast is not None:
             self.operands[0] = jax.lax.stop_gradient(self.operands[0])
 
     def _cast(self) -> Cast | None:
@@ -145,11 +144,11 @@ def _rows(
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _straight_through(spec: Spec, rows: jax.Array, x: jax.Array, routes: Routes) -> jax.Array:
     """`rows`, with the derivatives of a plain dispatch of x."""
-    return vary_together(rows, x)[0]
+    return axes.vary((rows, x))[0]
 
 
 @_straight_through.defjvp
 def _straight_through_jvp(spec: Spec, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     rows = _straight_through(spec, *primals)
     (tangent,) = primitives.dispatch([tangents[1]], PayloadSpec((False,)), primals[2], spec)
-    return rows, vary_together(tangent, rows)[0]
+    return rows, axes.vary((tangent, rows))[0]

@@ -30,21 +30,21 @@ class Heaps:
 
     def __init__(
         self,
-        native: Any,
+        kernels: Any,
         key: int,
         max_slots: int,
         sms: int,
         timeout: float,
         has_launch_barrier: bool,
     ) -> None:
-        self.native = native
+        self.kernels = kernels
         self.key = key
         # Whether a process drives several GPUs that exchange with each other.
         self.has_launch_barrier = has_launch_barrier
         self.max_slots = max_slots
         self.sms = sms  # of each rank
         self.endpoints: list[Any] = []
-        self.meeting: Rendezvous | None = None  # set once another process may map a heap
+        self.rendezvous: Rendezvous | None = None  # set once another process may map a heap
         self.on_release: Callable[[], None] = lambda: None
         self.abandoned = False  # its group has been garbage collected
         self._timeout = timeout
@@ -84,7 +84,7 @@ class Heaps:
         drained = self._drain()
         _open.remove(self)
         if self.endpoints:  # Without any, its key may be that of a group that does run.
-            self.native.unregister_group(self.key)
+            self.kernels.unregister_group(self.key)
         if not drained:
             warnings.warn(
                 "jax_ep left a closed group's heap allocated, because its GPU is busy or lost.",
@@ -97,14 +97,14 @@ class Heaps:
             endpoint.stop()
         for endpoint in self.endpoints:
             endpoint.disconnect()
-        if self.meeting is not None:
-            self.meeting.announce("closed")
+        if self.rendezvous is not None:
+            self.rendezvous.announce("closed")
         if not self._release(patience):
             _lingering.append(self)
 
     def _release(self, patience: float) -> bool:
         """Frees the heaps if every process has unmapped them."""
-        if self.meeting is not None and not self.meeting.all_announced("closed", patience):
+        if self.rendezvous is not None and not self.rendezvous.all_announced("closed", patience):
             return False
         for endpoint in self.endpoints:
             endpoint.release()
@@ -114,7 +114,7 @@ class Heaps:
     def _drain(self) -> bool:
         deadline = time.monotonic() + self._timeout + _DRAIN_SECONDS
         try:
-            for drain in [self.native.drain(endpoint.ordinal) for endpoint in self.endpoints]:
+            for drain in [self.kernels.drain(endpoint.ordinal) for endpoint in self.endpoints]:
                 while drain.wait(0.1) is None:
                     if self.fault():
                         deadline = min(deadline, time.monotonic() + _LINGER_SECONDS)

@@ -17,15 +17,15 @@ def xla_links(topology: Topology, reason: str) -> list[Link]:
     return [Link(rank, peer, "xla", reason) for _, rank, peer in _pairs(topology)]
 
 
-def cuda_links(members: Participants, by_nvshmem: bool) -> list[Link]:
-    node_of = {ranks: members.nodes(ranks) for ranks in members.topology.slices}
+def cuda_links(participants: Participants, by_nvshmem: bool) -> list[Link]:
+    node_of = {ranks: participants.nodes(ranks) for ranks in participants.topology.slices}
     links = []
-    for ranks, rank, peer in _pairs(members.topology):
+    for ranks, rank, peer in _pairs(participants.topology):
         a, b = ranks[rank], ranks[peer]
         if a == b:
             how = "local", "they are on one device"
         elif node_of[ranks][rank] != node_of[ranks][peer]:
-            pretend = members.same_machine(a, b)
+            pretend = participants.same_machine(a, b)
             how = (
                 "nvshmem",
                 "JAX_EP_NODES parts them" if pretend else "they are on different machines",

@@ -51,10 +51,10 @@ def make_mesh(
             'as in ("dp", "ep").'
         )
     chosen = _checked(jax.devices() if devices is None else devices, size)
-    members = collections.defaultdict(list)
+    participants = collections.defaultdict(list)
     for device, node in zip(chosen, _nodes_of(chosen, size), strict=True):
-        members[node].append(device)
-    rows = _pack([_in_link_order(part, size) for part in members.values()], size)
+        participants[node].append(device)
+    rows = _pack([_in_link_order(part, size) for part in participants.values()], size)
     return Mesh(np.array(rows), names, axis_types=axis_types or (AxisType.Explicit,) * 2)
 
 
@@ -123,10 +123,10 @@ def _in_link_order(node: list[Any], size: int) -> list[Any]:
     return list(mesh_utils.create_device_mesh(shape, node, allow_split_physical_axes=True).flat)
 
 
-def _pack(members: list[list[Any]], size: int) -> list[list[Any]]:
+def _pack(participants: list[list[Any]], size: int) -> list[list[Any]]:
     """Cuts the nodes into rows. The best packing is NP-hard, so the leftovers go row by row."""
     rows, rests = [], []
-    for node in members:
+    for node in participants:
         whole = len(node) - len(node) % size
         rows += [node[start : start + size] for start in range(0, whole, size)]
         rests.append(node[whole:])

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from jax_ep._common import debug
-from jax_ep._runtime import native as _native
+from jax_ep._runtime import native
 from jax_ep._runtime.heaps import Heaps, reclaim
 from jax_ep._runtime.links import Link, cuda_links, xla_links
 from jax_ep._runtime.native import KernelsUnavailable
@@ -68,12 +68,13 @@ class _Setup:
         if not own:
             if self.backend == "xla":
                 return None
-            native = _native.load()
+            kernels = native.load()
             return Opened(
-                self._heaps(native, _made[self.kind], [self._config(native, DEFAULT_SMS, [])]), list
+                self._heaps(kernels, _made[self.kind], [self._config(kernels, DEFAULT_SMS, [])]),
+                list,
             )
-        members = Participants(self.topology, own, self.timeout)
-        members.agree(
+        participants = Participants(self.topology, own, self.timeout)
+        participants.agree(
             {
                 "backend": self.backend,
                 "heap_bytes": self.heap_bytes,
@@ -83,46 +84,46 @@ class _Setup:
                 "the ranks' device ids": [[d.id for d in ranks] for ranks in self.topology.slices],
             }
         )
-        return None if self.backend == "xla" else self._connect(members)
+        return None if self.backend == "xla" else self._connect(participants)
 
-    def _connect(self, members: Participants) -> Opened:
-        members.survey()
-        nodes = {ranks: members.nodes(ranks) for ranks in self.topology.slices}
+    def _connect(self, participants: Participants) -> Opened:
+        participants.survey()
+        nodes = {ranks: participants.nodes(ranks) for ranks in self.topology.slices}
         by_nvshmem = any(map(any, nodes.values()))
-        load = _native.load_nvshmem if by_nvshmem else _native.load
+        load = native.load_nvshmem if by_nvshmem else native.load
 
         def get_ready() -> int:
             reclaim()
-            members.check_reach()
+            participants.check_reach()
             load()
             return _made[self.kind]
 
-        number = max(members.together("ready", get_ready))
-        native, sms = load(), members.sms_per_rank(self.sms, self.overlap)
-        configs = {ranks: self._config(native, sms, node_of) for ranks, node_of in nodes.items()}
-        heaps = self._heaps(native, number, list(configs.values()))
+        number = max(participants.together("ready", get_ready))
+        kernels, sms = load(), participants.sms_per_rank(self.sms, self.overlap)
+        configs = {ranks: self._config(kernels, sms, node_of) for ranks, node_of in nodes.items()}
+        heaps = self._heaps(kernels, number, list(configs.values()))
         _made[self.kind] = number + 1
-        heaps.meeting = None if members.meeting.alone else members.meeting
+        heaps.rendezvous = None if participants.rendezvous.alone else participants.rendezvous
         try:
-            (nvshmem if by_nvshmem else ipc).connect(members, heaps, configs)
+            (nvshmem if by_nvshmem else ipc).connect(participants, heaps, configs)
         except BaseException:
             heaps.close()
             raise
-        endpoints = dict(zip(members.own, heaps.endpoints, strict=True))
+        endpoints = dict(zip(participants.own, heaps.endpoints, strict=True))
         for ranks in self.topology.slices:
             if own := [endpoints[device] for device in dict.fromkeys(ranks) if device in endpoints]:
-                native.register_slice(heaps.key, own)
-        return Opened(heaps, functools.partial(cuda_links, members, by_nvshmem))
+                kernels.register_slice(heaps.key, own)
+        return Opened(heaps, functools.partial(cuda_links, participants, by_nvshmem))
 
-    def _config(self, native: Any, sms: int, nodes: list[int]) -> Any:
-        if self.ranks > native.MAX_RANKS:
+    def _config(self, kernels: Any, sms: int, nodes: list[int]) -> Any:
+        if self.ranks > kernels.MAX_RANKS:
             raise KernelsUnavailable(
-                f"the kernels take up to {native.MAX_RANKS} ranks, and the group has {self.ranks}"
+                f"the kernels take up to {kernels.MAX_RANKS} ranks, and the group has {self.ranks}"
             )
         jitter = debug.jitter_ns()
-        return native.GroupConfig(self.ranks, sms, self.heap_bytes, self.timeout, jitter, nodes)
+        return kernels.GroupConfig(self.ranks, sms, self.heap_bytes, self.timeout, jitter, nodes)
 
-    def _heaps(self, native: Any, number: int, configs: list[Any]) -> Heaps:
+    def _heaps(self, kernels: Any, number: int, configs: list[Any]) -> Heaps:
         max_slots = min(config.max_slots() for config in configs)
         if max_slots < 1:
             raise ValueError(
@@ -132,7 +133,7 @@ class _Setup:
         # No address or device goes into the key, so it is the same in every run of a program.
         key = int.from_bytes(hashlib.sha256(f"{self.kind} {number}".encode()).digest()[:7])
         return Heaps(
-            native, key, max_slots, configs[0].sms, self.timeout, self.topology.shares_processes
+            kernels, key, max_slots, configs[0].sms, self.timeout, self.topology.shares_processes
         )
 
 

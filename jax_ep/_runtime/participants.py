@@ -6,8 +6,7 @@ from typing import Any
 
 import jax
 
-from jax_ep._runtime import native as _native
-from jax_ep._runtime import nodes
+from jax_ep._runtime import native, nodes
 from jax_ep._runtime.native import KernelsUnavailable
 from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep._runtime.topology import Topology
@@ -19,11 +18,11 @@ DEFAULT_SMS = 32
 class Participants:
     def __init__(self, topology: Topology, own: list[Any], timeout: float) -> None:
         self.topology, self.own, self.timeout = topology, own, timeout
-        self.meeting = Rendezvous(device.process_index for device in topology.devices)
+        self.rendezvous = Rendezvous(device.process_index for device in topology.devices)
         self._gpus: dict[int, Any] = {}
 
     def agree(self, options: dict[str, Any]) -> None:
-        for process, theirs in self.meeting.share("options", options, self.timeout).items():
+        for process, theirs in self.rendezvous.share("options", options, self.timeout).items():
             for name, own in options.items():
                 if theirs[name] != own:
                     raise ValueError(
@@ -39,10 +38,10 @@ class Participants:
             message = {"result": step()}
         except RuntimeError as problem:
             message = {"problem": str(problem)}
-        messages = self.meeting.share(topic, message, self.timeout)
+        messages = self.rendezvous.share(topic, message, self.timeout)
         for process, theirs in messages.items():
             if "problem" in theirs:
-                where = "" if self.meeting.alone else f"in process {process}, "
+                where = "" if self.rendezvous.alone else f"in process {process}, "
                 raise error(where + theirs["problem"])
         return [theirs["result"] for theirs in messages.values()]
 
@@ -80,19 +79,19 @@ class Participants:
         return int(min(sms, budget))
 
     def check_reach(self) -> None:
-        native = _native.load()
+        kernels = native.load()
         for device in self.own:
             ranks = self.peers(device)
             node_of = dict(zip(ranks, self.nodes(ranks), strict=True))
             by_network = ""
             if not all(self.same_machine(device, peer) for peer in ranks):
                 by_network = nodes.why_no_rdma()
-                if not by_network and not native.has_rdma(ordinal(device)):
+                if not by_network and not kernels.has_rdma(ordinal(device)):
                     by_network = f"{device.device_kind} has no GPUDirect RDMA"
             for peer, node in node_of.items():
                 why = ""
                 if node == node_of[device]:
-                    why = native.why_unreachable(ordinal(device), self._gpus[peer.id]["uuid"])
+                    why = kernels.why_unreachable(ordinal(device), self._gpus[peer.id]["uuid"])
                 elif by_network and not self.same_machine(device, peer):
                     why = f"they are on different machines, and {by_network}"
                 if why:
@@ -120,12 +119,12 @@ def platform_of(device: Any) -> str:
 
 
 def _describe(device: Any) -> dict[str, Any]:
-    if platform_of(device) != _native.PLATFORM:
+    if platform_of(device) != native.PLATFORM:
         raise KernelsUnavailable(
             f"the kernels need NVIDIA GPUs, and the group is on {device.device_kind}; "
             "install jax[cuda13] or jax[cuda12] on a machine that has one"
         )
-    uuid, sms = _native.load().prepare(ordinal(device))
+    uuid, sms = native.load().prepare(ordinal(device))
     return {
         "uuid": uuid,
         "sms": sms,

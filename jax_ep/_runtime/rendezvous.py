@@ -13,7 +13,7 @@ import jax
 from jax_ep._common import compat
 
 # For each set of processes: how often they have met, and keys of ours that all have yet to read.
-_meetings: collections.Counter[tuple[int, ...]] = collections.Counter()
+_started: collections.Counter[tuple[int, ...]] = collections.Counter()
 _unread: dict[tuple[int, ...], list[str]] = collections.defaultdict(list)
 
 # Waits are cut into slices this long, so that Ctrl-C gets through.
@@ -21,15 +21,15 @@ _SLICE_SECONDS = 1.0
 
 
 class Rendezvous:
-    """The processes that make one group. They must start their meetings in the same order."""
+    """The processes that make one group. They must start their groups in the same order."""
 
     def __init__(self, processes: Iterable[int]) -> None:
         self.processes = tuple(sorted(set(processes)))
         self.alone = len(self.processes) == 1
         self._begun = False
-        _meetings[self.processes] += 1
+        _started[self.processes] += 1
         self._prefix = (
-            f"jax_ep/{zlib.crc32(repr(self.processes).encode())}/{_meetings[self.processes]}"
+            f"jax_ep/{zlib.crc32(repr(self.processes).encode())}/{_started[self.processes]}"
         )
 
     def share(self, topic: str, message: Any, timeout: float) -> dict[int, Any]:
@@ -39,8 +39,8 @@ class Rendezvous:
         key = self._post(topic, message)
         messages = self._collect(topic, timeout)
         if missing := [p for p in self.processes if p not in messages]:
-            if not self._begun:  # The next try takes this meeting's place, so a latecomer finds it.
-                _meetings[self.processes] -= 1
+            if not self._begun:  # The next try takes this one's place, so a latecomer finds it.
+                _started[self.processes] -= 1
             raise TimeoutError(
                 f"expected all processes of the mesh to make this group within {timeout:g} s, "
                 f"found none from process {', '.join(map(str, missing))}. Make the same groups in "

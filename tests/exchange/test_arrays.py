@@ -8,9 +8,9 @@ from absl.testing import parameterized
 
 import jax_ep
 from jax_ep import FP8, PerSlot, Quantized
-from tests.exchange.test_fp8 import E4M3, SMALLEST_HEAP, options, rounded, send
 from tests.support import contract, oracle, rigs
 from tests.support.contract import BF16, F16, F32, TOKENS, assert_same, normal, random_ids, refused
+from tests.support.fp8 import E4M3, SMALLEST_HEAP, options, rounded, send
 
 
 def mixed(ranks, ids, hidden):

@@ -4,50 +4,27 @@ import jax
 import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jax_ep
 from jax_ep import FP8, PerSlot, Quantized
 from tests.support import contract, oracle, rigs
 from tests.support.contract import BF16, F16, F32, TOKENS, assert_same, normal, random_ids, refused
+from tests.support.fp8 import (
+    E4M3,
+    SMALLEST_HEAP,
+    cast_back,
+    largest,
+    options,
+    per_channel,
+    rounded,
+    scales_of,
+    send,
+    to_e4m3,
+)
 
-E4M3 = np.dtype(ml_dtypes.float8_e4m3fn)
 TINY = 2.0**-126  # Devices may flush anything smaller to zero.
-SMALLEST_HEAP = 64 * 2**10
-
-
-def options(ranks):
-    """Uniform ids leave padding and a tail; ids that all name one expert drop slots."""
-    return {"num_experts": contract.num_experts(ranks), "capacity": 72, "alignment": 4}
-
-
-def per_channel(blocks, hidden):
-    return np.repeat(blocks, 128, axis=-1)[..., :hidden]
-
-
-def largest(x):
-    """Each block's largest magnitude, or NaN if that is not finite."""
-    blocks = np.maximum.reduceat(np.abs(oracle.widen(x)), range(0, x.shape[-1], 128), axis=-1)
-    return np.where(np.isfinite(blocks), blocks, np.nan)
-
-
-def scales_of(x, power_of_two):
-    scales = np.maximum(largest(x) / 448, 2.0**-120)
-    return 2 ** np.ceil(np.log2(scales)) if power_of_two else scales
-
-
-def to_e4m3(a):
-    return oracle.widen(a.astype(F32).astype(E4M3))
-
-
-def cast_back(values, scales, dtype):
-    return (values.astype(F32) * per_channel(scales, values.shape[-1])).astype(dtype)
-
-
-def rounded(x):
-    """x after FP8 with powers of two, under which no division rounds."""
-    scales = per_channel(scales_of(x, True), x.shape[-1])
-    return to_e4m3(x / scales) * scales
 
 
 def share_of_bound(found, x, rounding=0.0):
@@ -87,10 +64,6 @@ def both_forms(group, x, ids, *, mode, power_of_two):
     rows, plan = jax_ep.dispatch(x, ids, group=group, mode=mode, fp8=fp8, **options(group.size))
     back = jax_ep.redispatch(x, plan, fp8=FP8(power_of_two=power_of_two))
     return rows, rows.dequantize(), back, plan
-
-
-def send(group, x, ids, *, mode, fp8=None):
-    return jax_ep.dispatch(x, ids, group=group, mode=mode, fp8=fp8, **options(group.size))[0]
 
 
 def pullback(group, x, ids, ct, *, mode, form):
@@ -182,6 +155,7 @@ class Fp8Test(parameterized.TestCase):
         (257, F16, "latency", True),
         (1, F32, "latency", False),
     )
+    @pytest.mark.once_on("xla_mesh")
     def test_cast(self, hidden, dtype, mode, power_of_two):
         x, ids = spread(self.ranks, hidden, dtype), random_ids(self.ranks)
         share = self.check_cast(self.group, x, ids, mode, power_of_two)
@@ -193,6 +167,7 @@ class Fp8Test(parameterized.TestCase):
         self.check_cast(self.group, x, crowded, mode, power_of_two)
 
     @parameterized.parameters((70016, BF16, "latency"), (70001, F32, "throughput"))
+    @pytest.mark.once_on("xla_mesh")
     def test_rows_wider_than_the_heap(self, hidden, dtype, mode):
         group = self.rig.group(heap_bytes=SMALLEST_HEAP)
         x, ids = spread(self.ranks, hidden, dtype, tokens=2), random_ids(self.ranks, tokens=2)

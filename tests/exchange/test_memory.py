@@ -1,11 +1,7 @@
 """Memory is known in advance, and stays flat."""
 
 import functools
-import gc
 import math
-import mmap
-import pathlib
-import unittest
 import weakref
 
 import jax
@@ -16,16 +12,9 @@ from absl.testing import parameterized
 import jax_ep
 from jax_ep._runtime import native
 from tests.support import contract, oracle, rigs
+from tests.support.memory import resident_bytes
 
 MIB = 2**20
-
-
-def resident_bytes():
-    statm = pathlib.Path("/proc/self/statm")
-    if not statm.exists():
-        raise unittest.SkipTest("needs Linux")
-    gc.collect()
-    return int(statm.read_text().split()[1]) * mmap.PAGESIZE
 
 
 def _nbytes(tree):
@@ -82,6 +71,7 @@ class MemoryTest(parameterized.TestCase):
         self.assertEqual(taken, estimate.heap * ranks // jax.process_count())
 
     @pytest.mark.soak
+    @pytest.mark.once_on("xla_mesh")
     def test_ten_thousand_steps_with_discarded_plans(self):
         if self.rig.name.startswith("host"):
             self.skipTest(

@@ -74,7 +74,7 @@ class PairTest(parameterized.TestCase):
         contract.assert_close(found[0][1], oracle.layer(contract.layer_routes(ids), -x, weights))
         jax.tree.map(contract.assert_close, found, expected)
 
-    def test_both_passes_have_gates(self):
+    def test_both_passes_have_barriers(self):
         group = self.rig.group(overlap=True, **SMALL)
 
         def loss(x, ids, weights):
@@ -84,7 +84,7 @@ class PairTest(parameterized.TestCase):
 
         jaxpr = jax.make_jaxpr(self.rig.spmd(group, gradient))(*contract.layer_inputs(group.size))
         counts = contract.count_primitives(jaxpr.jaxpr)
-        self.assertEqual(counts["ep_gate"], 2 * 2 * 2)
+        self.assertEqual(counts["ep_barrier"], 2 * 2 * 2)
         # Only the combine that has a computation beside it is split.
         self.assertEqual([counts[f"ep_{op}"] for op in ("scaled", "dots", "combine_vjp")], [1] * 3)
 

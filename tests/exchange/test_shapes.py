@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pytest
 from absl.testing import parameterized
 
 import jax_ep
@@ -45,6 +46,7 @@ class ShapesTest(parameterized.TestCase):
         ("h3584_k10", 3, 3584, 10, F32, 1),
         ("t4095_h3", 4095, 3, 2, F16, 1),
     )
+    @pytest.mark.once_on("xla_mesh")
     def test_sizes(self, tokens, hidden, slots, dtype, alignment):
         group = self.rig.group()
         ids = contract.random_ids(group.size, tokens, slots)
@@ -75,6 +77,7 @@ class ShapesTest(parameterized.TestCase):
         ("llama4", 5120, 16, 1),
         ("nemotron3", 1024, 512, 22),
     )
+    @pytest.mark.once_on("xla_mesh")
     def test_model(self, hidden, experts, slots):
         group = self.rig.group()
         scores = contract.normal((group.size, 3, experts))

@@ -90,6 +90,7 @@ def test_pretrained_model_matches_transformers(tmp_path, capsys):
     assert error < 1e-3
 
 
+@pytest.mark.once
 def test_only_the_continuation_goes_to_stdout():
     out, err = examples.run(
         "granite.py", f"--model={TINY}", PROMPT, "--max_new_tokens=24", "--ranks=3"

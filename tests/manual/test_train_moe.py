@@ -91,6 +91,7 @@ def test_interrupted_run_goes_on_with_the_same_bits(default_run, interrupted, he
     assert names == {"notes", f"step_{STEPS // 2}", f"step_{STEPS}"}
 
 
+@pytest.mark.once
 def test_two_processes_resume_rebalance_and_save(default_run, interrupted, here, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setenv("JAX_LOG_COMPILES", "1")

@@ -86,7 +86,8 @@ class GroupTest(parameterized.TestCase):
             self.skipTest("the child would join this job")
         done = _python(f"""
             import functools, jax
-            from tests import conftest, contract, rigs
+            from tests import conftest
+            from tests.support import contract, rigs
             (rig,) = [rig for rig in rigs.REGISTRY if rig.name == {self.rig.name!r}]
             group = rig.new_group(rig.ranks(2))
             program = jax.jit(rig.spmd(group, functools.partial(contract.layer, group)))

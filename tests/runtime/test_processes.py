@@ -63,7 +63,7 @@ def test_faults_that_a_job_survives():
     assert "Traceback" not in done.stderr
 
 
-@pytest.mark.parametrize("remote", [False, True])
+@pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.once)])
 def test_each_survivor_names_a_killed_rank(remote):
     if remote and GPUS and not importlib.util.find_spec("_jax_ep_nvshmem"):
         pytest.skip("jax-ep was built without NVSHMEM")
@@ -93,6 +93,7 @@ def test_several_devices_in_each_of_several_processes():
 
 
 @pytest.mark.soak
+@pytest.mark.once
 def test_a_short_soak():
     done = launch("tests.runtime.jobs.soak", "300")
     assert (passed(done, "soak"), done.returncode) == (list(range(PROCESSES)), 0)
@@ -100,6 +101,7 @@ def test_a_short_soak():
 
 @pytest.mark.skipif(GPUS > 0, reason="run the whole suite under the launcher there")
 @pytest.mark.parametrize("rig", ["xla_mesh", "host_mesh"])
+@pytest.mark.once
 def test_the_contract_holds_between_processes(rig):
     files = ["tests/exchange/test_combine.py", "tests/exchange/test_capacity.py"]
     done = launch(

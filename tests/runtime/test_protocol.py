@@ -14,6 +14,8 @@ import pytest
 
 from tests.support import host_kernels
 
+pytestmark = pytest.mark.once  # C++ alone
+
 SEQUENCES = [
     "one_rank",
     "two_ranks",
@@ -136,7 +138,9 @@ class TestMutants:
         assert source.count(old) == 1, f"{name} has changed: bring the mutation up to date"
         path.write_text(source.replace(old, new))
         try:
-            done = self.build_and_run(copy, "nodes_2_2" if name == "remote_write.h" else "three_ranks")
+            done = self.build_and_run(
+                copy, "nodes_2_2" if name == "remote_write.h" else "three_ranks"
+            )
         finally:
             path.write_text(source)
         print(done.stderr)

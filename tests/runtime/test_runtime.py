@@ -14,8 +14,7 @@ from absl.testing import parameterized
 from jax.sharding import Mesh
 
 import jax_ep
-from jax_ep._runtime import native as _native
-from jax_ep._runtime import nodes, opening
+from jax_ep._runtime import native, nodes, opening
 from jax_ep._runtime.transports import nvshmem
 from tests.support import contract, host_kernels, oracle, rigs
 from tests.support.contract import CALL_ERRORS
@@ -80,20 +79,20 @@ class FaultTest(parameterized.TestCase):
 
 
 @pytest.fixture
-def native():
+def kernels():
     with host_kernels.in_place_of_cuda(), jax.default_device(jax.devices("cpu")[0]):
-        yield _native.load()
+        yield native.load()
 
 
 @pytest.mark.parametrize(
     ("ranks", "load", "why"),
     [
-        (2, functools.partial(_native.load_module, "_not_built"), "without its kernels.*nvcc"),
+        (2, functools.partial(native.load_module, "_not_built"), "without its kernels.*nvcc"),
         (17, host_kernels.load, "each rank needs an SM, and 17 ranks share one GPU"),
     ],
 )
-def test_auto_warns_once_and_cuda_raises(native, ranks, load, why):
-    with mock.patch.object(_native, "load", load), mock.patch.object(opening, "_warned", set()):
+def test_auto_warns_once_and_cuda_raises(kernels, ranks, load, why):
+    with mock.patch.object(native, "load", load), mock.patch.object(opening, "_warned", set()):
         with pytest.warns(RuntimeWarning, match=why) as caught:
             assert jax_ep.Group.local(ranks, "ep").backend == "xla"
         assert caught[0].filename == __file__
@@ -108,17 +107,17 @@ def test_auto_warns_once_and_cuda_raises(native, ranks, load, why):
     [
         (nodes, "why_no_rdma", lambda: "there is only Ethernet", "different machines.*Ethernet"),
         (None, "has_rdma", lambda ordinal: False, "has no GPUDirect RDMA"),
-        (_native, "load_nvshmem", mock.Mock(side_effect=RuntimeError("no NVSHMEM")), "no NVSHMEM"),
+        (native, "load_nvshmem", mock.Mock(side_effect=RuntimeError("no NVSHMEM")), "no NVSHMEM"),
     ],
 )
 def test_machines_that_the_kernels_cannot_join_get_the_xla_backend(
-    native, owner, name, stand_in, why
+    kernels, owner, name, stand_in, why
 ):
     mesh = Mesh(np.array(jax.devices("cpu")[:4]).reshape(2, 2), ("dp", "ep"))
     with (
         mock.patch.object(nodes, "machine", side_effect=list("aabb" + "abab")),
         mock.patch.object(nodes, "why_no_rdma", return_value=""),
-        mock.patch.object(owner or native, name, stand_in),
+        mock.patch.object(owner or kernels, name, stand_in),
     ):
         with jax_ep.Group(mesh, "ep", **SMALL) as inside:
             assert {link.transport for link in inside.describe()} == {"peer"}
@@ -131,22 +130,22 @@ def test_machines_that_the_kernels_cannot_join_get_the_xla_backend(
 def test_uneven_machines_need_a_recent_nvshmem():
     nvshmem.check_machines([8, 8], (3, 4, 5))
     nvshmem.check_machines([3, 8], (3, 9, 1))
-    with pytest.raises(_native.KernelsUnavailable, match=r"3 \+ 8 .* 3\.8\.0 .* 3\.9\.1"):
+    with pytest.raises(native.KernelsUnavailable, match=r"3 \+ 8 .* 3\.8\.0 .* 3\.9\.1"):
         nvshmem.check_machines([3, 8], (3, 8, 0))
 
 
-def test_a_forgotten_group_is_freed_when_the_next_is_made(native):
+def test_a_forgotten_group_is_freed_when_the_next_is_made(kernels):
     gc.collect()
     jax_ep.Group.local(1, "ep", **SMALL).close()
-    before = native.allocated_bytes()
+    before = kernels.allocated_bytes()
     for _ in range(3):
         jax_ep.Group.local(2, "ep", **SMALL)
-        assert native.allocated_bytes() == before + 2 * 2**20
+        assert kernels.allocated_bytes() == before + 2 * 2**20
     jax_ep.Group.local(1, "ep", **SMALL).close()
-    assert native.allocated_bytes() == before
+    assert kernels.allocated_bytes() == before
 
 
-def test_a_program_lowered_without_devices_runs_on_the_group_made_later(native):
+def test_a_program_lowered_without_devices_runs_on_the_group_made_later(kernels):
     (rig,) = [rig for rig in rigs.REGISTRY if rig.name == "host_mesh"]
     inputs = x, ids, weights = contract.layer_inputs(2)
     with jax_ep.Group(rig.mesh(2).abstract_mesh, "ep", backend="cuda", **SMALL) as abstract:
@@ -158,8 +157,8 @@ def test_a_program_lowered_without_devices_runs_on_the_group_made_later(native):
     contract.assert_close(found, oracle.layer(contract.layer_routes(ids), x, weights))
 
 
-def test_a_device_that_never_launches_is_named(native):
-    """The second device runs a program without the exchange, so the first waits at the gate."""
+def test_a_device_that_never_launches_is_named(kernels):
+    """The second device runs a program without the exchange, so the first waits at the barrier."""
     mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("ep",))
     group = jax_ep.Group(mesh, "ep", timeout=0.5, **SMALL)
 

@@ -60,6 +60,7 @@ def run_python(*args):
     return done
 
 
+@pytest.mark.once
 def test_default_run_prints_a_table():
     lines = run_python("-m", "jax_ep.bench").stdout.splitlines()
     assert "8 ranks on Group.local" in lines[0]
@@ -71,6 +72,7 @@ def test_default_run_prints_a_table():
         assert float(rows["plain", op][1]) > 0
 
 
+@pytest.mark.once
 def test_under_the_launcher():
     launcher = ["-m", "jax_ep.launch", "-n", "2", "--devices", "cpu"]
     flags = ["--impl", "xla", "plain", "--op", "forward-backward", "--json"]

@@ -109,6 +109,7 @@ def transports(capsys, *flags):
 
 
 @pytest.mark.usefixtures("on_host_threads")
+@pytest.mark.once
 def test_one_command_tries_every_transport(monkeypatch, capsys):
     program = ["--devices", "cpu", "-m", "tests.runtime.jobs.doctor"]
     monkeypatch.chdir(host_kernels.ROOT)
@@ -125,6 +126,7 @@ def test_one_command_tries_every_transport(monkeypatch, capsys):
     assert status == 0
 
 
+@pytest.mark.once
 def test_a_job_on_uneven_nodes_says_what_it_cannot_try():
     host_kernels.load()
     launcher = ["jax_ep.launch", "-n", "3", "--devices", "cpu", "-m", "tests.runtime.jobs.doctor"]

@@ -169,6 +169,7 @@ def test_an_exception_ends_the_job_after_the_survivor_has_spoken(start, tmp_path
     ],
     ids=["exit", "killed", "coordinator"],
 )
+@pytest.mark.once
 def test_the_first_failure_gives_the_status(start, action, expected, message):
     source = f"{action}\ntime.sleep(600)"
     status, _, err = finish(start(source, "-n", "2", "--grace", "0", command=("-m", "job")))
@@ -236,6 +237,7 @@ def test_workers_are_not_ranks_and_miss_a_schedulers_notices(start):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+@pytest.mark.once
 def test_a_signal_to_the_launcher_ends_every_process(start, tmp_path, number):
     launcher = start(
         """
@@ -294,6 +296,7 @@ def test_uneven_hosts_form_one_job(start, address):
             assert f"[{i}] {i} [0 1 2]\n" in out
 
 
+@pytest.mark.once
 def test_a_failure_on_one_host_ends_the_other_after_its_grace(start, address, tmp_path):
     source = """
         from jax.experimental import multihost_utils

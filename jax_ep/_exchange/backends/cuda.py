@@ -34,9 +34,9 @@ def custom_call(
     heaps = spec.group._heaps
     assert heaps is not None
     platforms = tuple(lowering.module_context.platforms)
-    if platforms != (heaps.native.PLATFORM,):
+    if platforms != (heaps.kernels.PLATFORM,):
         raise ValueError(
-            f"expected a program for {heaps.native.PLATFORM}, where {spec.group} runs, found one "
+            f"expected a program for {heaps.kernels.PLATFORM}, where {spec.group} runs, found one "
             f"for {', '.join(platforms)}. Put the inputs on the group's devices, or make "
             'the group with backend="xla".'
         )
@@ -55,17 +55,15 @@ def custom_call(
         # A local group's ranks cannot be mixed up, and computing their indices costs a kernel.
         "has_rank": not spec.group._topology.local,
     }
-    if payload_spec := params.get("payload_spec"):
-        attributes["per_slot"] = sum(
-            bit << i for i, bit in enumerate(reversed(payload_spec.per_slot))
-        )
+    if payload := params.get("payload"):
+        attributes["per_slot"] = sum(bit << i for i, bit in enumerate(reversed(payload.per_slot)))
         for option in ("quantize", "dequantize", "power_of_two"):
-            attributes[option] = getattr(payload_spec.cast, option, False)
+            attributes[option] = getattr(payload.cast, option, False)
 
     overlap = spec.group._overlap
     # A command buffer would skip the launch barrier, and lose the side stream's order.
     suffix = native.UNCAPTURED if heaps.has_launch_barrier or overlap else ""
-    target = heaps.native.TARGET_PREFIX + name + suffix
+    target = heaps.kernels.TARGET_PREFIX + name + suffix
 
     def call(*operands: jax.Array) -> Sequence[jax.Array]:
         if name.startswith("plan") and not attributes["has_rank"]:
@@ -80,6 +78,6 @@ def custom_call(
 
     # All overlapping groups share the stream, so their exchanges too run one at a time.
     placed = compat.on_side_stream(call) if overlap else call
-    if heaps.native.PLATFORM == "cpu" and not spec.group._topology.local:
+    if heaps.kernels.PLATFORM == "cpu" and not spec.group._topology.local:
         return ordering.like_a_collective(placed, results, spec.group._axis)
     return placed

@@ -18,10 +18,10 @@ from jax_ep._exchange.spec import PayloadSpec, Routes, Spec
 _FUSED_SLOTS = 16
 
 
-def dispatch(spec: Spec, *operands: jax.Array, payload_spec: PayloadSpec) -> list[jax.Array]:
-    count, cast = len(payload_spec.per_slot), payload_spec.cast
+def dispatch(spec: Spec, *operands: jax.Array, payload: PayloadSpec) -> list[jax.Array]:
+    count, cast = len(payload.per_slot), payload.cast
     arrays, routes = (
-        list(zip(operands, payload_spec.per_slot, strict=False)),
+        list(zip(operands, payload.per_slot, strict=False)),
         Routes(*operands[count:]),
     )
     if cast and cast.quantize:
@@ -41,7 +41,7 @@ def dispatch(spec: Spec, *operands: jax.Array, payload_spec: PayloadSpec) -> lis
 
 
 def scaled(spec: Spec, x: jax.Array, weights: jax.Array, *routes: jax.Array) -> list[jax.Array]:
-    rows, scale = dispatch(spec, x, weights, *routes, payload_spec=PayloadSpec((False, True)))
+    rows, scale = dispatch(spec, x, weights, *routes, payload=PayloadSpec((False, True)))
     return [(rows.astype(jnp.float32) * scale[:, None]).astype(x.dtype)]
 
 
@@ -81,7 +81,7 @@ def combine(spec: Spec, rows: jax.Array, *rest: jax.Array, precise: bool) -> lis
 
 def dots(spec: Spec, x: jax.Array, rows: jax.Array, *rest: jax.Array) -> list[jax.Array]:
     routes = Routes(*rest)
-    (tokens,) = dispatch(spec, x, *routes, payload_spec=PayloadSpec((False,)))
+    (tokens,) = dispatch(spec, x, *routes, payload=PayloadSpec((False,)))
     per_row = (tokens.astype(jnp.float32) * rows.astype(jnp.float32)).sum(axis=1, keepdims=True)
     (per_slot,) = combine(spec, per_row, *routes.per_slot(), precise=False)
     return [per_slot.reshape(routes.rows.shape)]

@@ -1,8 +1,8 @@
 """The two identities that enclose an exchange and a computation, so that XLA runs them together.
 
 XLA starts an asynchronous call as soon as it has scheduled its operands, but it schedules those
-only when it must. The opening gate therefore makes the computation depend on them. The closing gate
-puts the wait for the exchange after the computation. Each is the other's transpose.
+only when it must. The opening barrier therefore makes the computation depend on them. The closing
+one puts the wait for the exchange after the computation. Each is the other's transpose.
 """
 
 from collections.abc import Sequence
@@ -13,24 +13,24 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import ad, batching, mlir
 
 # (*exchanged, *computed, *further operands of the exchange) -> (*exchanged, *computed)
-_gate_p = Primitive("ep_gate")
-_gate_p.multiple_results = True
-_gate_p.def_impl(lambda *values, sizes, opening: values[: sum(sizes)])
-_gate_p.def_abstract_eval(lambda *avals, sizes, opening: avals[: sum(sizes)])
+_barrier_p = Primitive("ep_barrier")
+_barrier_p.multiple_results = True
+_barrier_p.def_impl(lambda *values, sizes, opening: values[: sum(sizes)])
+_barrier_p.def_abstract_eval(lambda *avals, sizes, opening: avals[: sum(sizes)])
 
 
-def gate(
+def barrier(
     exchanged: Sequence[Any], computed: Sequence[Any], further: Sequence[Any], *, opening: bool
 ) -> tuple[list[Any], list[Any]]:
     """Passes the first two lists through. An entry of None, a zero derivative, stays None.
 
-    `further` are the other operands of the exchange that follows this gate or its transpose.
+    `further` are the other operands of the exchange that follows this barrier or its transpose.
     """
     present = [[value for value in part if value is not None] for part in (exchanged, computed)]
     if not all(present):
         return list(exchanged), list(computed)
     sizes = tuple(map(len, present))
-    out = iter(_gate_p.bind(*present[0], *present[1], *further, sizes=sizes, opening=opening))
+    out = iter(_barrier_p.bind(*present[0], *present[1], *further, sizes=sizes, opening=opening))
     first, second = (
         [v if v is None else next(out) for v in part] for part in (exchanged, computed)
     )
@@ -55,7 +55,7 @@ def _derivatives(
 ) -> list[Any]:
     moving = [None if isinstance(value, ad.Zero) else value for value in values]
     exchanged, computed, _ = _parts(moving, sizes)
-    exchanged, computed = gate(exchanged, computed, further, opening=opening)
+    exchanged, computed = barrier(exchanged, computed, further, opening=opening)
     return [
         old if new is None else new for new, old in zip(exchanged + computed, values, strict=False)
     ]
@@ -64,7 +64,7 @@ def _derivatives(
 def _jvp(
     primals: Sequence[Any], tangents: Sequence[Any], *, sizes: tuple[int, int], opening: bool
 ) -> Any:
-    results = _gate_p.bind(*primals, sizes=sizes, opening=opening)
+    results = _barrier_p.bind(*primals, sizes=sizes, opening=opening)
     return results, _derivatives(tangents, primals[sum(sizes) :], sizes, opening)
 
 
@@ -75,10 +75,10 @@ def _transpose(cts: Sequence[Any], *operands: Any, sizes: tuple[int, int], openi
 
 
 def _batch(values: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
-    return _gate_p.bind(*values, **params), dims[: sum(params["sizes"])]
+    return _barrier_p.bind(*values, **params), dims[: sum(params["sizes"])]
 
 
-ad.primitive_jvps[_gate_p] = _jvp
-ad.primitive_transposes[_gate_p] = _transpose
-batching.primitive_batchers[_gate_p] = _batch
-mlir.register_lowering(_gate_p, _lower)
+ad.primitive_jvps[_barrier_p] = _jvp
+ad.primitive_transposes[_barrier_p] = _transpose
+batching.primitive_batchers[_barrier_p] = _batch
+mlir.register_lowering(_barrier_p, _lower)

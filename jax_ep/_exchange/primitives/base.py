@@ -10,8 +10,8 @@ from jax.interpreters import batching, mlir
 from jax.interpreters.xla import apply_primitive
 from jax.sharding import PartitionSpec
 
-from jax_ep._common import compat
-from jax_ep._common.tracing import detached_if_empty, one_by_one, vary_together
+from jax_ep._common import axes, compat
+from jax_ep._common.tracing import detached_if_empty, one_by_one
 from jax_ep._exchange.backends import cuda, xla
 from jax_ep._exchange.spec import Spec
 
@@ -41,7 +41,7 @@ def define(name: str, types: Types, composite: Callable[..., Any] | None = None)
 def bind(primitive: Primitive, *operands: jax.Array, **params: Any) -> list[jax.Array]:
     if not params["spec"].group._topology.local:
         operands = tuple(map(detached_if_empty, operands))
-    return list(primitive.bind(*vary_together(*operands), **params))
+    return list(primitive.bind(*axes.vary(operands), **params))
 
 
 def _result_types(

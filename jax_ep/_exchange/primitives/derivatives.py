@@ -30,11 +30,11 @@ class _RouteBinder:
     """Binds primitives along the routes, and with the parameters, of the one a rule is for."""
 
     def __init__(
-        self, routes: Sequence[Any], precise: bool = False, payload_spec: Any = None, **params: Any
+        self, routes: Sequence[Any], precise: bool = False, payload: Any = None, **params: Any
     ) -> None:
         self._routes = Routes(*routes)
         self._precise = precise
-        self._payload_spec = payload_spec
+        self._payload = payload
         self._params = params
 
     def bind(self, primitive: Primitive, *values: Any, **params: Any) -> list[Any]:
@@ -72,19 +72,19 @@ class _RouteBinder:
 
     def dispatch_tangents(self, tangents: Sequence[Any]) -> list[Any]:
         """Sends all that are not zero in one call. The operands of a cast never have one."""
-        cast, per_slot = self._payload_spec.cast, self._payload_spec.per_slot
+        cast, per_slot = self._payload.cast, self._payload.per_slot
         moving = [i for i, tangent in enumerate(tangents) if tangent is not None]
         out: list[Any] = [None] * len(tangents)
         if moving:
-            payload_spec = PayloadSpec(tuple(per_slot[i] for i in moving))
-            sent = self.bind(dispatch_p, *(tangents[i] for i in moving), payload_spec=payload_spec)
+            payload = PayloadSpec(tuple(per_slot[i] for i in moving))
+            sent = self.bind(dispatch_p, *(tangents[i] for i in moving), payload=payload)
             for i, rows in zip(moving, sent, strict=True):
                 out[i] = rows
         return [None] * cast.results + out[cast.operands :] if cast else out
 
     def dispatch_cotangents(self, cts: Sequence[Any], arrays: Sequence[Any]) -> list[Any]:
         out: list[Any] = []
-        for ct, array, per_slot in zip(cts, arrays, self._payload_spec.per_slot, strict=True):
+        for ct, array, per_slot in zip(cts, arrays, self._payload.per_slot, strict=True):
             if ct is None or not _linear(array):
                 out.append(None)
             elif per_slot:
@@ -117,55 +117,55 @@ def _with_zeros(results: Sequence[Any], tangents: Sequence[Any]) -> tuple[Any, l
 def _jvp(
     primitive: Primitive, primals: Sequence[Any], tangents: Sequence[Any], **params: Any
 ) -> Any:
-    along = _RouteBinder(primals[-_ROUTES:], **params)
+    binder = _RouteBinder(primals[-_ROUTES:], **params)
     values, moves = primals[:-_ROUTES], _zeros_as_none(tangents[:-_ROUTES])
     results = bind(primitive, *primals, **params)
     if primitive is dispatch_p:
-        out = along.dispatch_tangents(moves)
+        out = binder.dispatch_tangents(moves)
     elif primitive is combine_vjp_p:
         (x, rows, weights), (dx, d_rows, d_weights) = values, moves
         out = [
-            along.tangent(scaled_p, (x, weights), (dx, d_weights)),
-            along.tangent(dots_p, (x, rows), (dx, d_rows)),
+            binder.tangent(scaled_p, (x, weights), (dx, d_weights)),
+            binder.tangent(dots_p, (x, rows), (dx, d_rows)),
         ]
     elif primitive is combine_jvp_p:
         terms = (
-            along.tangent(combine_p, (values[r], values[w]), (moves[r], moves[w]))
+            binder.tangent(combine_p, (values[r], values[w]), (moves[r], moves[w]))
             for r, w in ((2, 1), (0, 3))
         )
         out = [_total(*terms)]
     elif primitive is combine_p and sum(move is not None for move in moves) == 2:
-        out = along.bind(combine_jvp_p, *values, *moves)
+        out = binder.bind(combine_jvp_p, *values, *moves)
     else:
-        out = [along.tangent(primitive, values, moves)]
+        out = [binder.tangent(primitive, values, moves)]
     return _with_zeros(results, out)
 
 
 def _transpose(primitive: Primitive, cts: Sequence[Any], *operands: Any, **params: Any) -> Any:
-    along = _RouteBinder(operands[-_ROUTES:], **params)
+    binder = _RouteBinder(operands[-_ROUTES:], **params)
     values, cts = operands[:-_ROUTES], _zeros_as_none(cts)
     if all(ct is None for ct in cts):
         return [None] * len(operands)
     if primitive is dispatch_p:
-        out = along.dispatch_cotangents(cts, values)
+        out = binder.dispatch_cotangents(cts, values)
     elif primitive is combine_vjp_p:
         x, rows, weights = values
-        from_rows, ct_weights = along.cotangents(scaled_p, cts[0], x, weights)
-        from_dots, ct_rows = along.cotangents(dots_p, cts[1], x, rows)
+        from_rows, ct_weights = binder.cotangents(scaled_p, cts[0], x, weights)
+        from_dots, ct_rows = binder.cotangents(dots_p, cts[1], x, rows)
         out = [_total(from_rows, from_dots), ct_rows, ct_weights]
     elif primitive is combine_jvp_p:
         rows, weights, d_rows, d_weights = values
         # XLA may wait at once for a call with two results, so overlap takes two calls with one.
         if _linear(d_rows) and _linear(d_weights) and not params["spec"].overlapped:
-            out = [None, None, *along.bind(combine_vjp_p, cts[0], rows, weights)]
+            out = [None, None, *binder.bind(combine_vjp_p, cts[0], rows, weights)]
         else:
-            ct_d_rows, ct_weights = along.cotangents(combine_p, cts[0], d_rows, weights)
-            ct_rows, ct_d_weights = along.cotangents(combine_p, cts[0], rows, d_weights)
+            ct_d_rows, ct_weights = binder.cotangents(combine_p, cts[0], d_rows, weights)
+            ct_rows, ct_d_weights = binder.cotangents(combine_p, cts[0], rows, d_weights)
             out = [ct_rows, ct_weights, ct_d_rows, ct_d_weights]
     elif len(values) == 1:  # combine without weights
-        out = along.bind(dispatch_p, cts[0], payload_spec=PayloadSpec((False,)))
+        out = binder.bind(dispatch_p, cts[0], payload=PayloadSpec((False,)))
     else:
-        out = along.cotangents(primitive, cts[0], *values)
+        out = binder.cotangents(primitive, cts[0], *values)
     return out + [None] * _ROUTES
 
 
@@ -173,8 +173,8 @@ def _plan_dispatch_jvp(primals: Sequence[Any], tangents: Sequence[Any], **params
     results = bind(plan_dispatch_p, *primals, **params)
     # Named here too, or a remat policy that saves the plan would still send the tokens again.
     results[-_ROUTES:] = [checkpoint_name(array, PLAN_NAME) for array in results[-_ROUTES:]]
-    along = _RouteBinder(results[-_ROUTES:], **params)
-    return _with_zeros(results, along.dispatch_tangents(_zeros_as_none(tangents[:-2])))
+    binder = _RouteBinder(results[-_ROUTES:], **params)
+    return _with_zeros(results, binder.dispatch_tangents(_zeros_as_none(tangents[:-2])))
 
 
 for _primitive in (dispatch_p, combine_p, scaled_p, dots_p, combine_vjp_p, combine_jvp_p):

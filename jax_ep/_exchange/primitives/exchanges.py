@@ -23,12 +23,12 @@ def _scaled_types(spec: Spec, x: Type, *rest: Type) -> list[Type]:
     return [Type((spec.capacity, x.shape[1]), x.dtype)]
 
 
-def _dispatch_types(spec: Spec, *operands: Type, payload_spec: PayloadSpec) -> list[Type]:
+def _dispatch_types(spec: Spec, *operands: Type, payload: PayloadSpec) -> list[Type]:
     rows = [
         Type((spec.capacity,) if per_slot else (spec.capacity, x.shape[1]), x.dtype)
-        for x, per_slot in zip(operands, payload_spec.per_slot, strict=False)
+        for x, per_slot in zip(operands, payload.per_slot, strict=False)
     ]
-    if cast := payload_spec.cast:
+    if cast := payload.cast:
         shape = rows[0].shape
         fp8 = [
             Type(shape, quantization.E4M3),
@@ -38,10 +38,8 @@ def _dispatch_types(spec: Spec, *operands: Type, payload_spec: PayloadSpec) -> l
     return rows
 
 
-def _plan_dispatch_types(spec: Spec, *operands: Type, payload_spec: PayloadSpec) -> list[Type]:
-    return _dispatch_types(spec, *operands, payload_spec=payload_spec) + _plan_types(
-        spec, *operands[-2:]
-    )
+def _plan_dispatch_types(spec: Spec, *operands: Type, payload: PayloadSpec) -> list[Type]:
+    return _dispatch_types(spec, *operands, payload=payload) + _plan_types(spec, *operands[-2:])
 
 
 def _combine_types(spec: Spec, rows: Type, *rest: Type, precise: bool) -> list[Type]:
@@ -66,7 +64,7 @@ def _combine_jvp(
 
 # (ids, rank) -> (counts, group_sizes, kept, dropped, *routes)
 plan_p = define("plan", _plan_types)
-# (*arrays) -> (*rows), as the parameter `payload_spec` describes them
+# (*arrays) -> (*rows), as the parameter `payload` describes them
 dispatch_p = define("dispatch", _dispatch_types)
 # (*arrays, ids, rank) -> (*rows, *plan): those two in one kernel; cuda only
 plan_dispatch_p = define("plan_dispatch", _plan_dispatch_types)
@@ -88,18 +86,16 @@ def plan(ids: jax.Array, spec: Spec) -> list[jax.Array]:
 
 
 def dispatch(
-    arrays: list[jax.Array], payload_spec: PayloadSpec, routes: Routes, spec: Spec
+    arrays: list[jax.Array], payload: PayloadSpec, routes: Routes, spec: Spec
 ) -> list[jax.Array]:
-    return bind(dispatch_p, *arrays, *routes, spec=spec, stacked=False, payload_spec=payload_spec)
+    return bind(dispatch_p, *arrays, *routes, spec=spec, stacked=False, payload=payload)
 
 
 def plan_dispatch(
-    arrays: list[jax.Array], payload_spec: PayloadSpec, ids: jax.Array, spec: Spec
+    arrays: list[jax.Array], payload: PayloadSpec, ids: jax.Array, spec: Spec
 ) -> tuple[list[jax.Array], list[jax.Array]]:
     rank = jax.lax.axis_index(spec.group._axis)
-    out = bind(
-        plan_dispatch_p, *arrays, ids, rank, spec=spec, stacked=False, payload_spec=payload_spec
-    )
+    out = bind(plan_dispatch_p, *arrays, ids, rank, spec=spec, stacked=False, payload=payload)
     return out[:-PLAN_ARRAYS], out[-PLAN_ARRAYS:]
 
 

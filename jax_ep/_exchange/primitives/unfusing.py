@@ -22,12 +22,12 @@ def _plan_first(known: list[bool], *operands: Any, **params: Any) -> Any:
     """Plans at once if only the ids are known, as in `jax.linear_transpose`."""
     if all(known) or not all(known[-2:]):
         return None
-    plan = bind(plan_p, *operands[-2:], **_without_payload_spec(params))
+    plan = bind(plan_p, *operands[-2:], **_without_payload(params))
     return bind(dispatch_p, *operands[:-2], *plan[-len(Routes._fields) :], **params) + plan
 
 
-def _without_payload_spec(params: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in params.items() if name != "payload_spec"}
+def _without_payload(params: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in params.items() if name != "payload"}
 
 
 def _only(
@@ -37,7 +37,7 @@ def _only(
         primitive=primitive,
         invars=[var for var, used in zip(eqn.invars, inputs, strict=True) if used],
         outvars=eqn.outvars[outputs],
-        params=_without_payload_spec(eqn.params),
+        params=_without_payload(eqn.params),
     )
 
 

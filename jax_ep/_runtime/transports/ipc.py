@@ -6,22 +6,22 @@ from jax_ep._runtime.heaps import Heaps
 from jax_ep._runtime.participants import Participants, ordinal
 
 
-def connect(members: Participants, heaps: Heaps, configs: dict[Any, Any]) -> None:
+def connect(participants: Participants, heaps: Heaps, configs: dict[Any, Any]) -> None:
     def allocate() -> dict[int, str]:
         handles = {}
-        for device in members.own:
-            ranks = members.peers(device)
+        for device in participants.own:
+            ranks = participants.peers(device)
             first, count = ranks.index(device), ranks.count(device)
-            endpoint = heaps.native.Endpoint(configs[ranks], ordinal(device), first, count, 0)
+            endpoint = heaps.kernels.Endpoint(configs[ranks], ordinal(device), first, count, 0)
             heaps.endpoints.append(endpoint)
-            if not members.meeting.alone:
+            if not participants.rendezvous.alone:
                 handles[device.id] = endpoint.handle().hex()
         return handles
 
     def map_peers() -> None:
-        endpoints = dict(zip(members.own, heaps.endpoints, strict=True))
+        endpoints = dict(zip(participants.own, heaps.endpoints, strict=True))
         for device, endpoint in endpoints.items():
-            for rank, peer in enumerate(members.peers(device)):
+            for rank, peer in enumerate(participants.peers(device)):
                 if peer not in endpoints:
                     endpoint.add_handle(rank, bytes.fromhex(handles[peer.id]))
                 elif peer != device:
@@ -29,6 +29,6 @@ def connect(members: Participants, heaps: Heaps, configs: dict[Any, Any]) -> Non
             endpoint.connect()
 
     # Running out of memory is the user's to fix, and no reason to go slowly.
-    parts = members.together("heaps", allocate, RuntimeError)
+    parts = participants.together("heaps", allocate, RuntimeError)
     handles = {int(id_): handle for part in parts for id_, handle in part.items()}
-    members.together("connected", map_peers)
+    participants.together("connected", map_peers)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jax_ep._runtime import heaps as heaps_module
-from jax_ep._runtime import native as _native
+from jax_ep._runtime import native
 from jax_ep._runtime.heaps import Heaps
 from jax_ep._runtime.native import KernelsUnavailable
 from jax_ep._runtime.participants import Participants, ordinal
@@ -30,8 +30,8 @@ class _Slab:
 class _World:
     """NVSHMEM starts once in a process, with one GPU and one set of processes, its PEs."""
 
-    native: Any
-    meeting: Rendezvous
+    kernels: Any
+    rendezvous: Rendezvous
     ordinal: int
     # In the order of allocation, which is the same on all PEs. Freeing one would wait for all of
     # them without a timeout, so a closed group's goes to the next group of its size instead.
@@ -42,21 +42,21 @@ class _World:
 _world: _World | None = None
 
 
-def connect(members: Participants, heaps: Heaps, configs: dict[Any, Any]) -> None:
-    native, processes = heaps.native, members.meeting.processes
+def connect(participants: Participants, heaps: Heaps, configs: dict[Any, Any]) -> None:
+    kernels, processes = heaps.kernels, participants.rendezvous.processes
     pe = processes.index(jax.process_index())
-    device = members.own[0]
-    ranks = members.peers(device)
+    device = participants.own[0]
+    ranks = participants.peers(device)
     size = configs[ranks].heap_bytes
-    patience = max(members.timeout, _LEAST_PATIENCE)
+    patience = max(participants.timeout, _LEAST_PATIENCE)
 
     def offer() -> dict[str, Any]:
-        if len(members.own) > 1:
+        if len(participants.own) > 1:
             raise KernelsUnavailable("between nodes, NVSHMEM needs one process for each GPU")
-        check_machines(members.processes_per_machine(), _native.nvshmem_version())
+        check_machines(participants.processes_per_machine(), native.nvshmem_version())
         if _world is None:
-            return {"id": native.unique_id(ordinal(device)).hex() if pe == 0 else "", "free": []}
-        if (_world.meeting.processes, _world.ordinal) != (processes, ordinal(device)):
+            return {"id": kernels.unique_id(ordinal(device)).hex() if pe == 0 else "", "free": []}
+        if (_world.rendezvous.processes, _world.ordinal) != (processes, ordinal(device)):
             raise KernelsUnavailable(
                 "NVSHMEM has started with other processes or another GPU; use the same ones for "
                 "every group that spans nodes"
@@ -68,10 +68,10 @@ def connect(members: Participants, heaps: Heaps, configs: dict[Any, Any]) -> Non
     def start() -> None:
         global _world
         if _world is None:
-            _world = _World(native, members.meeting, ordinal(device))
+            _world = _World(kernels, participants.rendezvous, ordinal(device))
             unique_id = bytes.fromhex(offers[0]["id"])
-            _wait(native.initialize(ordinal(device), unique_id, pe, len(processes)), patience)
-            native.prepare(ordinal(device))
+            _wait(kernels.initialize(ordinal(device), unique_id, pe, len(processes)), patience)
+            kernels.prepare(ordinal(device))
             _world.healthy = True
 
     def allocate() -> int:
@@ -80,7 +80,7 @@ def connect(members: Participants, heaps: Heaps, configs: dict[Any, Any]) -> Non
         if index == len(_world.slabs):
             _world.healthy = False
             _world.slabs.append(
-                _Slab(_wait(native.allocate(ordinal(device), size), patience), size)
+                _Slab(_wait(kernels.allocate(ordinal(device), size), patience), size)
             )
             _world.healthy = True
         slab = _world.slabs[index]
@@ -88,25 +88,25 @@ def connect(members: Participants, heaps: Heaps, configs: dict[Any, Any]) -> Non
         # After a fault, a late write may still land in it.
         heaps.on_release = lambda: setattr(slab, "free", not heaps.fault())
         heaps.endpoints.append(
-            native.Endpoint(configs[ranks], ordinal(device), ranks.index(device), 1, slab.address)
+            kernels.Endpoint(configs[ranks], ordinal(device), ranks.index(device), 1, slab.address)
         )
         return slab.address
 
     def map_peers() -> None:
-        (endpoint,), node_of = heaps.endpoints, members.nodes(ranks)
+        (endpoint,), node_of = heaps.endpoints, participants.nodes(ranks)
         for rank, peer in enumerate(ranks):
             address = processes.index(peer.process_index)
             if node_of[rank] == node_of[ranks.index(device)]:
-                address = native.peer_address(addresses[pe], address)
+                address = kernels.peer_address(addresses[pe], address)
                 if not address:
                     raise KernelsUnavailable(f"NVSHMEM has not mapped device {peer.id}'s memory")
             endpoint.add_address(rank, address)
         endpoint.connect()
 
-    offers = members.together("nvshmem", offer)
-    members.together("started", start)
-    addresses = members.together("heaps", allocate, RuntimeError)
-    members.together("connected", map_peers)
+    offers = participants.together("nvshmem", offer)
+    participants.together("started", start)
+    addresses = participants.together("heaps", allocate, RuntimeError)
+    participants.together("connected", map_peers)
 
 
 def check_machines(processes: list[int], version: tuple[int, ...]) -> None:
@@ -136,7 +136,7 @@ def _finalize() -> None:
     ready = heaps_module.finish() and _world.healthy
     # The second round tells a latecomer that the others have stopped waiting for it.
     for topic in ("exit", "finalize"):
-        _world.meeting.announce(topic, ready)
-        ready = ready and _world.meeting.all_announced(topic, _EXIT_SECONDS)
+        _world.rendezvous.announce(topic, ready)
+        ready = ready and _world.rendezvous.all_announced(topic, _EXIT_SECONDS)
     if ready:
-        _world.native.finalize(_world.ordinal).wait(_EXIT_SECONDS)
+        _world.kernels.finalize(_world.ordinal).wait(_EXIT_SECONDS)

@@ -12,7 +12,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from jax_ep._runtime import native as _native
+from jax_ep._runtime import native
 from tests.support import host_kernels
 
 
@@ -21,9 +21,9 @@ def kernels():
     return contextlib.nullcontext() if on_gpus else host_kernels.in_place_of_cuda()
 
 
-def native():
+def module():
     with kernels():
-        return _native.load_nvshmem() if os.environ.get("JAX_EP_NODES") else _native.load()
+        return native.load_nvshmem() if os.environ.get("JAX_EP_NODES") else native.load()
 
 
 def mesh():

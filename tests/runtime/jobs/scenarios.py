@@ -16,7 +16,7 @@ from jax.sharding import Mesh
 
 import jax_ep
 from jax_ep._common import compat
-from jax_ep._runtime import native as _native
+from jax_ep._runtime import native
 from tests.runtime import jobs
 from tests.support import contract, oracle
 from tests.support.contract import CALL_ERRORS
@@ -161,14 +161,14 @@ def different_options():
 
 
 def one_lacks_something():
-    native = jobs.native()
-    missing = mock.Mock(side_effect=_native.KernelsUnavailable("no kernels here"))
+    module = jobs.module()
+    missing = mock.Mock(side_effect=native.KernelsUnavailable("no kernels here"))
     for owner, name, stand_in, why in [
-        (_native, "load", missing, "in process 1, no kernels here"),
-        (native, "why_unreachable", lambda *_: "no peer access", "process 1.*no peer access"),
-        (native.Endpoint, "add_handle", mock.Mock(side_effect=RuntimeError("no IPC")), "no IPC"),
+        (native, "load", missing, "in process 1, no kernels here"),
+        (module, "why_unreachable", lambda *_: "no peer access", "process 1.*no peer access"),
+        (module.Endpoint, "add_handle", mock.Mock(side_effect=RuntimeError("no IPC")), "no IPC"),
     ]:
-        before = native.allocated_bytes()
+        before = module.allocated_bytes()
         with jobs.kernels():
             stand_in = stand_in if _is_odd_one() else getattr(owner, name)
             with mock.patch.object(owner, name, stand_in):
@@ -180,7 +180,7 @@ def one_lacks_something():
         assert [group.backend for group in groups] == ["xla", "xla"]
         (warning,) = caught
         assert re.search(why, str(warning.message))
-        assert native.allocated_bytes() == before
+        assert module.allocated_bytes() == before
     step, verify = _step(groups[0])
     verify(step())
 

@@ -17,8 +17,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import jax_ep
-from tests.exchange.test_memory import resident_bytes
 from tests.runtime import jobs
+from tests.support.memory import resident_bytes
 
 FP8 = jax_ep.FP8(power_of_two=True)
 # T, H, K, dtype, mode, fp8
@@ -93,7 +93,7 @@ def _rounds(group, call, first):
 
 def main(exchanges):
     os.environ["JAX_EP_JITTER_US"] = "20"
-    native, on_gpus = jobs.native(), jax.default_backend() == "gpu"
+    module, on_gpus = jobs.module(), jax.default_backend() == "gpu"
     choices, delays = random.Random(0), random.Random(jax.process_index())
     with jobs.group(heap_bytes=4 * 2**20) as group:
         programs = [jobs.spmd(functools.partial(_rounds, group, call)) for call in CALLS]
@@ -107,8 +107,8 @@ def main(exchanges):
             return ROUNDS_PER_CALL * (3 if CALLS[i][4] == "latency" else 4)
 
         def memory():
-            free = native.free_bytes(jax.local_devices()[0].local_hardware_id) if on_gpus else 0
-            return np.array([resident_bytes(), -free, native.allocated_bytes()]) / 2**20
+            free = module.free_bytes(jax.local_devices()[0].local_hardware_id) if on_gpus else 0
+            return np.array([resident_bytes(), -free, module.allocated_bytes()]) / 2**20
 
         # More passes let the resident size settle, where it is judged.
         for i in (3 if on_gpus else 1) * list(range(len(CALLS))):
