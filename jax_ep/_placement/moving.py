@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import NamedSharding
 
-from jax_ep._placement import pieces
+from jax_ep._placement import factored, pieces
 from jax_ep._placement.placement import Placement
 
 
@@ -30,7 +30,8 @@ def move_experts(
       new: the placement to put them in, or None. For arrays of shape [layers, R·L, ...], give
         placements whose arrays are stacked likewise.
       where: says from a leaf's path, such as "blocks/0/moe/experts/w_up", whether it has a row
-        for each expert. Other leaves, and those of one element, are returned as they are.
+        for each expert. Other leaves are returned as they are. So are those of one element, and
+        the statistics of optax's Adafactor and SM3 that all experts share.
     """
     sources = _sources(old, new)
     if sources is None:
@@ -44,7 +45,12 @@ def move_experts(
             f"expected `where` to choose at least one leaf, found none among {len(paths)} paths "
             f"such as {paths[:3]}. Match the paths of the experts' weights."
         )
-    chosen = [i for i in chosen if np.size(leaves[i]) > 1]
+    shapes = {path: getattr(leaf, "shape", ()) for path, leaf in zip(paths, leaves, strict=True)}
+    chosen = [
+        i
+        for i in chosen
+        if np.size(leaves[i]) > 1 and not factored.is_shared(paths[i], shapes, sources.shape)
+    ]
     for i in chosen:
         _check_leaf(paths[i], leaves[i], sources.shape)
     for i in chosen:
@@ -95,7 +101,7 @@ def _check_leaf(path: str, leaf: Any, leading: tuple[int, ...]) -> None:
     if leaf.shape[: len(leading)] != leading:
         raise ValueError(
             f"expected {path!r} to have a row for each expert, with a shape that starts with "
-            f"{leading}, found {leaf.shape}. Leave it out with `where`."
+            f"{leading}, found {leaf.shape}. If all experts share it, leave it out with `where`."
         )
     if isinstance(leaf, jax.Array) and not (
         isinstance(leaf.sharding, NamedSharding) or leaf.is_fully_replicated

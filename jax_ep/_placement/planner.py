@@ -4,27 +4,28 @@ It works on `experts`, int[R, L + spare], whose first L columns are homes. Exper
 pad the homes and have no load. Every step is deterministic, so all processes get one result.
 """
 
-from typing import Any
-
 import numpy as np
+
+from jax_ep._placement import swaps
 
 # Homes leave their nodes only if that takes this much off the fullest rank.
 _WORTH_LEAVING = 0.02
-_SWEEPS = 50
 _LEVELLING_ROUNDS = 200
+# A swap's cost grows with the samples, so more than these allow are condensed.
+_LEAST_SAMPLES, _MOST_VALUES = 64, 2**16
 
 
 def plan(samples: np.ndarray, nodes: np.ndarray, spare: int) -> tuple[np.ndarray, np.ndarray]:
     """From loads [samples, E], returns `experts` and each replica's share of its expert."""
     ranks, count = len(nodes), samples.shape[1]
     homes = -(-count // ranks)
-    # Products of whole numbers this small add up exactly, in whatever order a machine adds them.
+    # Whole numbers this small add up exactly, in whatever order a machine adds them.
     samples = np.ceil(samples / samples.max() * 2**16) if samples.any() else np.ones((1, count))
     # The last column is for unused spares, whose expert is -1.
     samples = np.pad(samples, ((0, 0), (0, ranks * homes + 1 - count)))
     mean = samples.sum() / len(samples) / ranks
     loads = samples.mean(axis=0) / mean
-    moments = samples.T @ samples / len(samples) / mean**2
+    few = _condensed(samples, max(_LEAST_SAMPLES, _MOST_VALUES // len(loads))) / mean
 
     def fullest(experts: np.ndarray) -> float:
         totals = (samples[:, experts] * _level(experts, loads)).sum(axis=2)
@@ -32,9 +33,9 @@ def plan(samples: np.ndarray, nodes: np.ndarray, spare: int) -> tuple[np.ndarray
 
     counts = _count_replicas(loads, nodes, homes, spare)
     dealt = _deal(loads / counts, counts, nodes, homes, spare)
-    best = _improve(dealt, moments, nodes, homes, toll=np.inf)
-    if nodes.any():
-        spread = _improve(best, moments, nodes, homes, toll=2 * _WORTH_LEAVING**2)
+    best = swaps.improve(dealt, few, nodes, homes, toll=np.inf)
+    if nodes.any() and fullest(best) > 1 + _WORTH_LEAVING:
+        spread = swaps.improve(best, few, nodes, homes, toll=2 * _WORTH_LEAVING**2)
         if fullest(spread) < fullest(best) - _WORTH_LEAVING:
             best = spread
 
@@ -43,6 +44,18 @@ def plan(samples: np.ndarray, nodes: np.ndarray, spare: int) -> tuple[np.ndarray
     order = np.lexsort((best[:, :homes], unique))
     best[:, :homes] = np.take_along_axis(best[:, :homes], order, axis=1)
     return best, _level(best, loads)
+
+
+def _condensed(samples: np.ndarray, most: int) -> np.ndarray:
+    """At most so many samples, with the same mean, and about the same covariances."""
+    if len(samples) <= most:
+        return samples
+    mean = samples.mean(axis=0)
+    # In a sum of deviations with random signs, products of different samples cancel on average.
+    signs = np.random.RandomState(0).choice([-1, 1], (len(samples), 1))
+    deviations = (samples - np.rint(mean)) * signs
+    sums = np.stack([deviations[start::most].sum(axis=0) for start in range(most)])
+    return mean + (sums - sums.mean(axis=0)) * np.sqrt(most / len(samples))
 
 
 def _count_replicas(loads: np.ndarray, nodes: np.ndarray, homes: int, spare: int) -> np.ndarray:
@@ -66,74 +79,26 @@ def _deal(
 ) -> np.ndarray:
     """Puts the heaviest first on the emptiest rank. Homes stay in the node of rank e // L."""
     experts = np.full((len(nodes), homes + spare), -1)
-    totals = np.zeros(len(nodes))
+    totals, filled = np.zeros(len(nodes)), np.zeros(len(nodes), np.int64)
 
-    def put(expert: Any, allowed: np.ndarray, start: int, stop: int) -> None:
-        free = experts[:, start:stop] < 0
-        allowed = allowed & free.any(axis=1)
-        if allowed.any():
-            rank = np.where(allowed, totals, np.inf).argmin()
-            experts[rank, start + free[rank].argmax()] = expert
+    def put(expert: int, allowed: np.ndarray, limit: int) -> int:
+        allowed = allowed & (filled < limit)
+        rank = int(np.where(allowed, totals, np.inf).argmin())
+        if allowed[rank]:
+            experts[rank, filled[rank]] = expert
+            filled[rank] += 1
             totals[rank] += weights[expert]
+        return rank
 
     heaviest = np.argsort(-weights[:-1], kind="stable")
-    replicated = counts[heaviest] > 1
-    for expert in heaviest[replicated]:
-        put(expert, nodes == nodes[expert // homes], 0, min(homes, spare))
-    for expert in heaviest[~replicated]:
-        put(expert, nodes == nodes[expert // homes], 0, homes)
-    for expert in np.repeat(heaviest, counts[heaviest] - 1):
-        put(expert, (experts != expert).all(axis=1), homes, homes + spare)
-    return experts
-
-
-def _improve(
-    experts: np.ndarray, moments: np.ndarray, nodes: np.ndarray, homes: int, toll: float
-) -> np.ndarray:
-    """Swaps replicas while that lowers the ranks' squared loads, summed over the samples.
-
-    So experts that are busy at different times come to share a rank, and the balance outlasts
-    the samples. A swap must also gain `toll` for each further home that it takes out of its node.
-    """
-    experts = experts.copy()
-    counts = np.bincount(experts[experts >= 0], minlength=len(moments)).clip(1)
-    products = moments / counts / counts[:, None]  # of two replicas' loads
-    with_rank = products[experts].sum(axis=1)  # of a rank's load and a replica's
-    is_home = np.arange(experts.shape[1]) < homes
-    spare = experts.shape[1] - homes
-    other = np.arange(len(experts))[:, None, None]
-
-    def away(expert: np.ndarray, rank: Any) -> np.ndarray:
-        return (nodes[expert // homes] != nodes[rank]).astype(np.int64)
-
-    def swap_best(rank: int) -> bool:
-        # The axes are: the other rank, this rank's replica, and the other's replica.
-        mine, theirs = experts[rank][None, :, None], experts[:, None, :]
-        lead = with_rank[rank] - with_rank
-        change = lead[other, theirs] - lead[other, mine] - 2 * products[mine, theirs]
-        change = 2 * (change + products[mine, mine] + products[theirs, theirs])
-        leaving = away(mine, other) - away(mine, rank) + away(theirs, rank) - away(theirs, other)
-        change += np.where(is_home & (leaving > 0), toll, 0) * leaving.clip(1)
-
-        twice = (mine == theirs) & (mine >= 0)
-        allowed = ~twice.any(axis=2, keepdims=True) & ~twice.any(axis=1, keepdims=True)
-        offered = (is_home & (counts[experts] > 1)).astype(np.int64)
-        room = spare - offered.sum(axis=1)
-        given = offered[rank][None, :, None] - offered[:, None, :]
-        allowed &= (is_home[:, None] == is_home) & (given <= room[other]) & (-given <= room[rank])
-
-        peer, i, j = np.unravel_index(np.where(allowed, change, 0).argmin(), change.shape)
-        if not allowed[peer, i, j] or change[peer, i, j] > -1e-6:
-            return False
-        experts[rank, i], experts[peer, j] = experts[peer, j], experts[rank, i]
-        both = np.array([rank, peer])
-        with_rank[both] = products[experts[both]].sum(axis=1)
-        return True
-
-    for _ in range(_SWEEPS):
-        squares = np.take_along_axis(with_rank, experts, axis=1).sum(axis=1)
-        if not sum(swap_best(rank) for rank in np.argsort(-squares, kind="stable")):
-            break
+    replicated, single = heaviest[counts[heaviest] > 1], heaviest[counts[heaviest] == 1]
+    home_of = {e: put(e, nodes == nodes[e // homes], min(homes, spare)) for e in replicated}
+    for expert in single:
+        put(expert, nodes == nodes[expert // homes], homes)
+    for expert, home in home_of.items():
+        without = np.arange(len(nodes)) != home
+        for _ in range(counts[expert] - 1):
+            without[put(expert, without, homes + spare)] = False
     return experts
 
 

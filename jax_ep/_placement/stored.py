@@ -24,14 +24,21 @@ def parse(text: Any) -> Fields:
     if not isinstance(text, str | bytes):
         raise TypeError(f"expected a placement as text, found {type(text).__name__}. {_ADVICE}")
     try:
-        stored = json.loads(text)
-    except ValueError as error:
+        # A file's byte-order mark survives in its text, and json takes one only in bytes.
+        stored = json.loads(text.encode() if isinstance(text, str) else text)
+    except (ValueError, RecursionError) as error:
         raise ValueError(f"expected a placement as JSON, found {error}. {_ADVICE}") from None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise ValueError(f"expected JSON of the format {_FORMAT!r}, found other JSON. {_ADVICE}")
-    if stored.get("version") != _VERSION:
+    version = stored.get("version")
+    if type(version) not in (int, float) or not version >= _VERSION or version % 1:
+        found = repr(version) if "version" in stored else "none"
         raise ValueError(
-            f"expected a placement of version {_VERSION}, found {stored.get('version')!r}. "
+            f"expected a version number, found {found}: the placement is malformed. {_ADVICE}"
+        )
+    if version > _VERSION:
+        raise ValueError(
+            f"expected a placement of version {_VERSION}, found {version}. "
             "Upgrade jax-ep to the release that wrote it."
         )
     try:
@@ -41,7 +48,7 @@ def parse(text: Any) -> Fields:
             np.array(stored["shares"], np.float64),
             np.array(stored["nodes"]),
         )
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, OverflowError, TypeError, ValueError):
         fault = "a missing or malformed field"
     else:
         fault = _fault(*fields)

@@ -4,7 +4,7 @@ import numpy as np
 
 # An expert's tokens are shared out in 2**BITS parts. An expert and a part make one int32 key.
 BITS = 12
-# Of experts and of ranks. The planner holds a table of E² entries.
+# Of experts and of ranks. A placement holds a table of ranks by replicas.
 MAX_EXPERTS = 2**13
 # Sorts after every expert, padding included.
 _UNUSED = 2 * MAX_EXPERTS
@@ -22,7 +22,7 @@ def routes(
     running -= (running - sent)[:, np.searchsorted(expert, expert)]
     parts = np.rint(running * 2**BITS).astype(np.int64).clip(0, 2**BITS)
     parts[:, np.searchsorted(expert, expert, side="right") - 1] = 2**BITS
-    return order.astype(np.int32), ((expert << BITS) + parts)[nodes].astype(np.int32)
+    return order.astype(np.int32), ((expert << BITS) + parts).astype(np.int32)[nodes]
 
 
 def _near_first(

@@ -184,6 +184,19 @@ def test_move_gathers_nothing():
     assert 0 < memory.temp_size_in_bytes <= 3.1 * shard
 
 
+@pytest.mark.parametrize(
+    "optimizer", [optax.adafactor(0.1, min_dim_size_to_factor=3), optax.sm3(0.1)]
+)
+def test_factored_statistics_move_as_if_trained_in_the_new_order(optimizer):
+    rng, new = np.random.default_rng(0), random_placement(0)
+    shapes = [(8, 9, 2, 4), (8, 8, 2, 4), (8, 4, 8), (8, 4, 3), (8, 9, 9), (8, 8, 8), (8, 2)]
+    gradients = {str(shape): rng.standard_normal(shape, np.float32) for shape in shapes}
+    step = jax.jit(lambda g: optimizer.update(g, optimizer.init(g), g)[1])
+    moved = move_experts(jax.device_get(step(gradients)), None, new)
+    expected = step({name: in_order_of(new, g) for name, g in gradients.items()})
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, rtol=1e-5), moved, expected)
+
+
 def test_bad_moves():
     old, w = random_placement(0), np.zeros((8, 2))
     assert move_experts(w, None, None) is w

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tracemalloc
 from pathlib import Path
 
 import jax
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 
 from jax_ep import Placement
+from jax_ep._placement import swaps
 from jax_ep.bench import loads as report
 
 DATA = Path(__file__).parents[1] / "data"
@@ -62,6 +64,21 @@ def test_experts_that_are_busy_together_are_parted():
         assert [fullest(placement, loads) for loads in samples[:, order]] == [1, 1]
 
 
+def test_many_experts_and_samples_are_paired_in_little_memory(monkeypatch):
+    monkeypatch.setattr(swaps, "_LEAST_STEPS", 0)
+    monkeypatch.setattr(swaps, "_STEPS_PER_EXPERT", 0.05)
+    rng = np.random.default_rng(0)
+    # Each expert is busy on one of two topics. Only ranks with as much of each stay level.
+    topics = rng.permutation(2048) % 2
+    samples = rng.uniform(1, 2, 2048) * (1 + 3 * (topics == rng.integers(2, size=(100, 1))))
+    tracemalloc.start()
+    placement = Placement.plan(samples, 128)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert max(fullest(placement, loads) for loads in samples) < 1.03
+    assert peak < 8 * 2048**2 / 2  # half of a table of all pairs
+
+
 def test_homes_leave_their_node_only_for_balance():
     nodes = np.array(list("abbab"))
 
@@ -94,8 +111,11 @@ def test_bad_arguments(arguments, error, message):
         Placement.plan(**{"loads": [1, 2], "num_ranks": 2} | arguments)
 
 
-def test_version_1_opens():
-    placement = Placement.from_json((DATA / "placement_v1.json").read_text())
+@pytest.mark.parametrize(
+    "saved", [str, lambda text: f"\ufeff{text}\r\n", lambda text: text.encode("utf-16")]
+)
+def test_version_1_opens(saved):
+    placement = Placement.from_json(saved((DATA / "placement_v1.json").read_text()))
     assert (placement.num_experts, placement.num_ranks, placement.spare) == (5, 3, 1)
     assert placement.experts.tolist() == [[0, 5, -1], [2, 3, 0], [1, 4, 0]]
     assert placement.shares[placement.experts == 0].tolist() == [0.5, 0.25, 0.25]
@@ -105,6 +125,9 @@ def test_version_1_opens():
     ("change", "message"),
     [
         ({"version": 2}, "version 1, found 2. Upgrade"),
+        ({"version": "1"}, "found '1': the placement is malformed"),
+        ({"version": None}, "malformed"),
+        ({"version": 0}, "malformed"),
         ({"format": "other"}, "found other JSON"),
         ({"num_experts": "5"}, "num_experts = '5'"),
         ({"experts": [[0], [1, 2]]}, "malformed"),
