@@ -7,7 +7,9 @@ and only then deletes an older one. With several processes, all must see the sam
 import contextlib
 import dataclasses
 import logging
+import os
 import re
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -47,6 +49,7 @@ class Checkpoints:
         if not folder:
             raise app.UsageError("--checkpoint is empty. Pass a folder.")
         self._args, self._path = ocp.args, Path(folder).expanduser().resolve()
+        _check_holds_saves(self._path)
         # A resumed run must agree on these. The precision may change.
         self._settings = dataclasses.asdict(config) | {"seed": seed}
         del self._settings["dtype"], self._settings["fp8"]
@@ -78,7 +81,7 @@ class Checkpoints:
             logging.getLogger("asyncio").disabled = True
             raise app.UsageError(
                 f"--checkpoint: cannot save step {progress.step} in {self._path}: "
-                f"{_first_line(error)}. Earlier saves are intact: make room, and run again."
+                f"{_cause(error)}. Earlier saves are intact: make room, and run again."
             ) from error
 
     def read_progress(self) -> Progress | None:
@@ -118,18 +121,43 @@ class Checkpoints:
 
     @contextlib.contextmanager
     def _reading(self) -> Iterator[None]:
+        # After a failure, each read that was under way would report that nothing waits for it.
+        usual, sys.unraisablehook = sys.unraisablehook, lambda _: None
         try:
             yield
         except app.UsageError:
             raise
         except Exception as error:  # Orbax passes on whatever its readers raise.
+            *earlier, latest = sorted(self._manager.all_steps())
+            then = f"resume after step {earlier[-1]}" if earlier else "start from step 0"
             raise app.UsageError(
-                f"--checkpoint: cannot read {self._path}/step_{self._manager.latest_step()}: "
-                f"{_first_line(error)}. Move it away to resume from the save before it."
+                f"--checkpoint: cannot read {self._path}/step_{latest}, which may be cut off or "
+                f"damaged: {_cause(error)}. Copy it again, or move it away to {then}."
             ) from error
+        sys.unraisablehook = usual
 
 
-def _first_line(error: Exception) -> str:
-    """Without the bracketed source locations that TensorStore appends."""
-    line = f"{type(error).__name__}: {error}".partition("\n")[0]
-    return re.split(r" \[(?:source locations|tensorstore_spec)", line)[0]
+def _check_holds_saves(path: Path) -> None:
+    """Orbax would find no save within a save, and the run would silently start from step 0."""
+    for folder in (path, *path.parents):
+        named_so = re.fullmatch(r"step_\d+", folder.name)
+        # A save that has since been deleted is known by the others beside it.
+        if any(map(_is_save, folder.parent.glob("step_*") if named_so else [folder])):
+            raise app.UsageError(
+                f"--checkpoint: expected a folder of saves, found {folder}, which names a single "
+                f"save. Pass {folder.parent} to resume from its latest step_N. To resume from "
+                "another, copy that into an empty folder, and pass the folder."
+            )
+
+
+def _is_save(folder: Path) -> bool:
+    return any(os.path.exists(folder / x) for x in ("_CHECKPOINT_METADATA", "progress/metadata"))
+
+
+def _cause(error: BaseException) -> str:
+    """Without what Orbax wraps around it, or the layers and source locations of TensorStore."""
+    while error.__cause__:
+        error = error.__cause__
+    line = re.split(r"\n| \[(?:source locations|tensorstore_spec)", str(error))[0]
+    line = re.sub(r"^[A-Z_]+: .*: (?=Error \w+ (Byte range|local file))", "", line)
+    return line.rstrip(".") or type(error).__name__

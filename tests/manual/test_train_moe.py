@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import sys
 
 import jax
 import numpy as np
@@ -129,10 +130,38 @@ def test_shortest_text_of_any_bytes(tmp_path):
     )
 
 
-def test_checkpoint_version_1_opens(tmp_path):
-    """Two ranks wrote it under a placement. The losses are those of their next two steps."""
+@pytest.fixture
+def version_1(tmp_path):
     folder = shutil.copytree(examples.ROOT / "tests" / "data" / "checkpoint_v1", tmp_path / "v1")
-    config = moe_model.Config(4, "float32", layers=1, hidden=4, expert_hidden=2, heads=1)
+    return folder, moe_model.Config(4, "float32", layers=1, hidden=4, expert_hidden=2, heads=1)
+
+
+@pytest.mark.parametrize("inside", ["step_3", "step_3/arrays", "step_1", "best"])
+def test_a_single_save_is_refused_and_left_as_it_is(version_1, inside):
+    folder, config = version_1
+    shutil.copytree(folder / "step_3", folder / "best")
+    before = set(folder.rglob("*"))
+    with pytest.raises(app.UsageError, match=f"a single save. Pass {folder} to resume"):
+        checkpoints.Checkpoints(str(folder / inside), config, seed=7)
+    assert set(folder.rglob("*")) == before
+
+
+def test_a_cut_off_save_names_the_array(version_1, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
+    folder, config = version_1
+    (file,) = folder.rglob("71cf1cb9*")
+    file.write_bytes(file.read_bytes()[:100])
+    saves = checkpoints.Checkpoints(str(folder), config, seed=7)
+    shapes = trainer.Trainer(config, ranks.make_ranks(1, local=True), steps=10).saved_shapes()
+    with pytest.raises(app.UsageError, match=r"cut off .*head.kernel.* from step 0") as error:
+        saves.read_arrays(shapes)
+    saves.close()
+    assert "pybind" not in str(error.value)
+
+
+def test_checkpoint_version_1_opens(version_1):
+    """Two ranks wrote it under a placement. The losses are those of their next two steps."""
+    folder, config = version_1
     saves = checkpoints.Checkpoints(str(folder), config, seed=7)
     progress = saves.read_progress()
     resumed = trainer.Trainer(config, ranks.make_ranks(1, local=True), steps=10)
@@ -168,10 +197,11 @@ def test_a_save_that_fails(tmp_path):
     saves.close()
 
 
-def test_newer_or_damaged_checkpoint(saves, here):
+def test_newer_or_damaged_checkpoint(saves, here, monkeypatch):
+    monkeypatch.setattr(sys, "unraisablehook", sys.unraisablehook)
     latest = saves / f"step_{STEPS}"
     shutil.rmtree(latest / "arrays")
-    with pytest.raises(app.UsageError, match=f"cannot read .*step_{STEPS}: .* Move it away"):
+    with pytest.raises(app.UsageError, match=f"step_{STEPS}, .* resume after step {STEPS // 2}"):
         here(*SAVING)
     (latest / "progress" / "metadata").write_text('{"version": 2}')
     with pytest.raises(app.UsageError, match=r"expected format version 1 .* found 2"):
