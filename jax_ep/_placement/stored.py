@@ -30,7 +30,7 @@ def parse(text: Any) -> Fields:
         raise ValueError(f"expected a placement as JSON, found {error}. {_ADVICE}") from None
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise ValueError(f"expected JSON of the format {_FORMAT!r}, found other JSON. {_ADVICE}")
-    version = stored.get("version")
+    version: Any = stored.get("version")
     if type(version) not in (int, float) or not version >= _VERSION or version % 1:
         found = repr(version) if "version" in stored else "none"
         raise ValueError(
