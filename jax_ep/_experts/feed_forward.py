@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
+from jax.ad_checkpoint import checkpoint_name
 
 from jax_ep._experts import activation as real_rows
 from jax_ep._experts import lora
@@ -21,6 +22,7 @@ class FeedForward:
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu
     gated: bool | Callable[[jax.Array, jax.Array], jax.Array] = True
     tensor_axis: str | None = None  # F is split over it, so results are partial sums.
+    hidden_names: tuple[str, ...] = ("jax_ep_hidden",)  # Of the first product, for remat policies.
 
     def dense(self, params: Params, x: jax.Array) -> jax.Array:
         """For a shared expert, which has no biases."""
@@ -40,6 +42,7 @@ class FeedForward:
         h = lora.project(matmul, rows, params, "w_in")
         if "b_in" in params:
             h += _bias_of_rows(jax.lax.collapse(params["b_in"], 1), group_sizes, len(rows))
+        h = functools.reduce(checkpoint_name, self.hidden_names, h)
         h = real_rows.apply(self._activate, self.parts, h, group_sizes.sum())
         y = lora.project(matmul, h, params, "w_out")
         if "b_out" in params:
