@@ -15,6 +15,8 @@ nav:
       - guide/exchange.md
       - guide/training.md
       - guide/models.md
+      - guide/fine-tuning.md
+      - guide/maxtext.md
       - guide/clusters.md
       - guide/placement.md
       - guide/overlap.md

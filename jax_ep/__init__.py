@@ -8,6 +8,7 @@ from jax_ep._exchange.memory import estimate_memory
 from jax_ep._exchange.overlap import overlap
 from jax_ep._exchange.payload import PerSlot
 from jax_ep._exchange.plan import Plan
+from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._experts.matmul import grouped_matmul
 from jax_ep._moe import MoEOptions, MoEStats, Router, Routing, moe
 from jax_ep._placement import Placement, move_experts
@@ -16,6 +17,7 @@ from jax_ep._runtime.mesh import make_mesh
 
 __all__ = [
     "FP8",
+    "FeedForward",
     "Group",
     "MoEOptions",
     "MoEStats",

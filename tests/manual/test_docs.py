@@ -3,6 +3,7 @@
 import inspect
 import operator
 import re
+import tempfile
 from xml.etree import ElementTree
 
 import jax
@@ -95,15 +96,36 @@ def _exchange(run):
 
 @checks("docs/guide/layer.md")
 def _layer(run):
-    page = run()
+    with tempfile.TemporaryDirectory() as folder:
+        page = run(folder=f"{folder}/step")
     assert all(0 < np.abs(g).max() < np.inf for g in jax.device_get(jax.tree.leaves(page["grads"])))
     assert_close(page["clamped"](jnp.float32(9), jnp.float32(-9)), 7 / (1 + np.exp(-11.914)) * -6)
 
     assert page["losses"][2] < page["losses"][1] < page["losses"][0]
-    trained = jax.tree.leaves(nnx.state(page["model"]))
-    for array, target in zip(trained, jax.tree.leaves(page["target"]), strict=True):
-        assert array.sharding.is_equivalent_to(target.sharding, array.ndim)
+    states = nnx.state((page["model"], page["optimizer"])), nnx.state(page["restored"])
+    for array, restored in zip(*map(jax.tree.leaves, states), strict=True):
+        np.testing.assert_array_equal(restored, array)
+        assert array.sharding.is_equivalent_to(restored.sharding, array.ndim)
     assert page["model"].experts.w_in[...].addressable_shards[0].data.shape == (4, 64, 2, 128)
+
+
+@checks("docs/guide/fine-tuning.md")
+def _fine_tuning(run):
+    page = run()
+    assert page["losses"][2] < page["losses"][1] < page["losses"][0]
+    merged = nnx.jit(page["forward"])(page["stack"], page["x"])[0]
+    assert 0.8 * page["losses"][2] < (merged**2).mean() < page["losses"][2]
+    moments = jax.tree.leaves_with_path(nnx.state(page["optimizer"]))
+    assert all("lora" in jax.tree_util.keystr(path) for path, array in moments if array.ndim)
+
+    replayed = np.bincount(np.ravel(page["sampled"].expert_ids), minlength=8)
+    np.testing.assert_array_equal(page["stats"].load, replayed)
+    assert page["load"].sum() == 2 * 32
+    # Muon makes each matrix's singular values alike, which Adam's signs are far from.
+    for update in jax.device_get(page["updates"]["experts"]).values():
+        values = np.linalg.svd(update[0, :, 0] if update.ndim == 4 else update[0])[1]
+        assert values[0] < 0.02 * 2 and values[1] > 0.5 * values[0]
+    assert_close(page["output"], page["y"])
 
 
 @checks("docs/guide/experts.md")
@@ -174,7 +196,10 @@ def _performance(run):
     assert (sent.dtype, (sent > 2 * 7168).tolist()) == (np.int64, [False] * 3 + [True] * 8)
 
 
-SLOW = {f"docs/guide/{name}.md": pytest.mark.once for name in ("layer", "experts", "placement")}
+SLOW = {
+    f"docs/guide/{name}.md": pytest.mark.once
+    for name in ("layer", "experts", "placement", "fine-tuning")
+}
 WITH_CODE = sorted({*filter(manual.blocks, manual.PAGES), *CHECKS})
 
 
