@@ -16,6 +16,7 @@ from absl import app
 from flax import nnx
 from granite_config import Config, encode, read_config, read_tokenizer
 from granite_model import Weights, load_dense, stacked_logits
+from ranks import AXIS
 from tqdm import tqdm
 
 from jax_ep.models import Checkpoint, load_layers, save_checkpoint
@@ -82,6 +83,11 @@ def run(args: argparse.Namespace) -> None:
         nnx.vmap(lambda layer, key: layer.add_lora(args.lora_rank, rngs=nnx.Rngs(key)))(moe, keys)
         graph, lora, frozen = nnx.split(moe, nnx.LoRAParam, ...)
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate))
+        state = optimizer.init(lora)
+        # If they came out of a step placed otherwise than they went in, it would compile twice.
+        by_expert = jax.NamedSharding(ranks.mesh, jax.P(None, AXIS))
+        places = jax.tree.map(lambda a: by_expert if a.ndim else ranks.whole, (lora, state))
+        lora, state = jax.device_put((lora, state), places)
 
         @jax.jit
         def losses(lora: Any, frozen: Any, dense: Weights, ids: jax.Array) -> jax.Array:
@@ -90,7 +96,7 @@ def run(args: argparse.Namespace) -> None:
             return jax.lax.with_sharding_constraint(each, ranks.whole)
 
         # The frozen weights are arguments, since jit would copy constants into the program.
-        @functools.partial(jax.jit, donate_argnums=(0, 1))
+        @functools.partial(jax.jit, donate_argnums=(0, 1), out_shardings=(*places, ranks.whole))
         def step(lora: Any, state: Any, *rest: Any) -> Any:
             loss, grads = jax.value_and_grad(lambda lora: losses(lora, *rest).mean())(lora)
             updates, state = optimizer.update(grads, state)
@@ -112,7 +118,7 @@ def run(args: argparse.Namespace) -> None:
                 print(f"{when}: held-out loss {loss:.4f}", flush=True)
 
         evaluate("before")
-        state, rng = optimizer.init(lora), np.random.default_rng(0)
+        rng = np.random.default_rng(0)
         with tqdm(range(args.steps), "Training", disable=jax.process_index() > 0) as bar:
             for _ in bar:
                 ids = rng.choice(training, args.batch_size)
