@@ -21,6 +21,7 @@ from jax_ep.models._layout import Layout, Parameter
 from jax_ep.models._quantized import Dequantized, Tensor
 
 Path = tuple[str, ...]
+Cut = tuple[slice, ...]
 
 
 class Reader:
@@ -94,52 +95,62 @@ class Reader:
     def _array(
         self, parameter: Parameter, dtype: np.dtype, spec: PartitionSpec, done: Callable[[int], Any]
     ) -> jax.Array:
-        layers, count = len(self._indices), self._homes.shape[1] if parameter.routed else 1
-        shape = (count,) * parameter.routed + parameter.shape
-        sharding = self._mesh and NamedSharding(self._mesh, spec)
-        owners: Mapping[Any, Any] = {None: (slice(None),) * len(shape)}
-        if sharding:
-            owners = sharding.addressable_devices_indices_map(shape)
-        by_rows = collections.defaultdict(list)
+        count = self._homes.shape[1] if parameter.routed else 1
+        shape = (count, *parameter.shape) if parameter.routed else parameter.shape
+        if self._mesh is None:
+            whole = {None: (slice(None),) * len(parameter.shape)}
+            return self._shards(parameter, dtype, range(count), whole, done)[None]
+        sharding = NamedSharding(self._mesh, spec)
+        cuts: dict[range, dict[Any, Cut]] = collections.defaultdict(dict)
+        owners: Mapping[Any, Any] = sharding.addressable_devices_indices_map(shape)
         for device, index in owners.items():
-            rows, *inner = index if parameter.routed else (slice(None), *index)
-            by_rows[range(count)[rows]].append((device, (slice(None), slice(None), *inner)))
-
-        shards: dict[Any, jax.Array] = {}
-        for rows, targets in by_rows.items():
-            uncut = (
-                not sharding or sharding.shard_shape(shape)[parameter.routed :] == parameter.shape
-            )
-            if uncut and _shares_host_memory(targets[0][0]):
-                parts = [(range(layers), rows)]
-            else:
-                step = max(count // self._ranks, 1)
-                starts = itertools.product(range(layers), range(0, len(rows), step))
-                parts = [(range(i, i + 1), rows[j : j + step]) for i, j in starts]
-            for some_layers, some_rows in parts:
-                host = _host.zeros((len(some_layers), len(some_rows), *parameter.shape), dtype)
-                _host.run(self._jobs(parameter, host, some_layers, some_rows), done)
-                for device, cut in targets:
-                    part = jax.device_put(self._trimmed(host[cut], parameter), device)
-                    if len(parts) > 1:
-                        whole = self._trimmed(
-                            np.broadcast_to(0, (layers, len(rows), *host[cut].shape[2:])), parameter
-                        )
-                        if device not in shards:
-                            shards[device] = jnp.zeros(whole.shape, dtype, device=device)
-                        at = [some_layers.start] * self._stack
-                        at += [some_rows.start - rows.start] * parameter.routed
-                        part = _insert(shards[device], part, at + [0] * len(parameter.shape))
-                    shards[device] = part.block_until_ready()
-                del host
-        if not sharding:
-            return shards[None]
+            rows, *cut = index if parameter.routed else (slice(None), *index)
+            cuts[range(count)[rows]][device] = tuple(cut)
+        shards = [
+            shard
+            for rows, own in cuts.items()
+            for shard in self._shards(parameter, dtype, rows, own, done).values()
+        ]
         if self._stack:
-            shape, sharding = (layers, *shape), sharding.update(spec=PartitionSpec(None, *spec))
-        return jax.make_array_from_single_device_arrays(shape, sharding, [*shards.values()])
+            shape = (len(self._indices), *shape)
+            sharding = NamedSharding(self._mesh, PartitionSpec(None, *spec))
+        return jax.make_array_from_single_device_arrays(shape, sharding, shards)
 
-    def _trimmed(self, array: np.ndarray, parameter: Parameter) -> np.ndarray:
-        return array[slice(None) if self._stack else 0, slice(None) if parameter.routed else 0]
+    def _shards(
+        self,
+        parameter: Parameter,
+        dtype: np.dtype,
+        rows: range,
+        cuts: Mapping[Any, Cut],
+        done: Callable[[int], Any],
+    ) -> dict[Any, jax.Array]:
+        """For the devices that hold these rows, each with its cut of the other axes."""
+        layers, share = range(len(self._indices)), self._homes.shape[1] // self._ranks
+        parts = [
+            (layers[i : i + 1], rows[j : j + share])
+            for i, j in itertools.product(layers, range(0, len(rows), share))
+        ]
+        device, cut = next(iter(cuts.items()))
+        inner = np.broadcast_to(0, parameter.shape)[cut].shape
+        if inner == parameter.shape and _shares_host_memory(device):
+            parts = [(layers, rows)]  # The host's array becomes the device's.
+        kept = [self._stack, parameter.routed, *[True] * len(inner)]
+        shape = tuple(itertools.compress((len(layers), len(rows), *inner), kept))
+        shards: dict[Any, jax.Array] = {}
+        for some_layers, some_rows in parts:
+            host = _host.zeros((len(some_layers), len(some_rows), *parameter.shape), dtype)
+            _host.run(self._jobs(parameter, host, some_layers, some_rows), done)
+            host = host.reshape(*itertools.compress(host.shape, kept))
+            start = some_layers.start, some_rows.start - rows.start, *[0] * len(inner)
+            for device, cut in cuts.items():
+                part = jax.device_put(host[..., *cut], device)
+                if len(parts) > 1:
+                    if device not in shards:
+                        shards[device] = jnp.zeros(shape, dtype, device=device)
+                    part = _insert(shards[device], part, [*itertools.compress(start, kept)])
+                shards[device] = part.block_until_ready()
+            del host
+        return shards
 
     def _jobs(
         self, parameter: Parameter, out: np.ndarray, layers: range, rows: range

@@ -15,6 +15,7 @@ from flax import nnx
 
 import jax_ep
 import jax_ep.launch
+import jax_ep.models
 import jax_ep.nn
 from tests.support import manual, ragged
 
@@ -153,6 +154,15 @@ def _placement(run):
     assert_close(on_ranks(page["placed"])(*split(X, IDS, WEIGHTS, W[homes])), dense())
 
 
+@checks("docs/guide/models.md")
+def _models(run):
+    model = manual.ROOT / "tests/data/families/qwen3_moe"
+    with np.load(model / "block.npz") as block, tempfile.TemporaryDirectory() as out:
+        page = run(**usual_names(), model=model, x=block["x"], out=out)
+        assert_close(page["y"], block["y"])
+        assert jax_ep.models.Checkpoint(out).moe_layers == (0, 1)
+
+
 @checks("docs/guide/migrating.md")
 def _migrating(run):
     page = run(**usual_names())
@@ -198,7 +208,7 @@ def _performance(run):
 
 SLOW = {
     f"docs/guide/{name}.md": pytest.mark.once
-    for name in ("layer", "experts", "placement", "fine-tuning")
+    for name in ("layer", "experts", "placement", "fine-tuning", "models")
 }
 WITH_CODE = sorted({*filter(manual.blocks, manual.PAGES), *CHECKS})
 
@@ -233,7 +243,7 @@ def test_the_readme_links_every_page():
 
 
 def test_the_reference_has_every_name():
-    modules = jax_ep, jax_ep.nn, jax_ep.launch
+    modules = jax_ep, jax_ep.nn, jax_ep.launch, jax_ep.models
     exported = {f"{module.__name__}.{name}" for module in modules for name in module.__all__}
     listed = re.findall(r"^::: (\S+)$", manual.text("docs/reference/api.md"), re.MULTILINE)
     assert not exported - set(listed)
