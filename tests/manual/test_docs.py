@@ -160,6 +160,7 @@ def _models(run):
     with np.load(model / "block.npz") as block, tempfile.TemporaryDirectory() as out:
         page = run(**usual_names(), model=model, x=block["x"], out=out)
         assert_close(page["y"], block["y"])
+        assert_close(page["block"](page["params"], block["x"])[0], block["y"])
         assert jax_ep.models.Checkpoint(out).moe_layers == (0, 1)
 
 
