@@ -66,7 +66,7 @@ class Sharded:
         if self.group._topology.local:
             if inside:
                 return self._on_rank(tokens, params, replicated)
-            return jax.jit(self._under_vmap)(tokens, params)
+            return jax.jit(self._on_local_ranks)(tokens, params)
         mesh: Any = self.group._mesh
         context = jax.sharding.get_abstract_mesh()
         if context.shape_tuple == mesh.shape_tuple and context.axis_types != mesh.axis_types:
@@ -202,11 +202,21 @@ class Sharded:
 
         return shares.run(on_share, tokens, replicated=replicated, sequence=sequence, tensor=tensor)
 
+    def _on_local_ranks(self, tokens: Sequence[jax.Array], params: Any) -> tuple[Any, Any]:
+        """On Explicit axes, vmap takes no split arrays, and from JAX 0.11 on it has no psum."""
+        layouts = [jax.typeof(array).sharding for array in jax.tree.leaves((tokens, params))]
+        meshes = [jax.sharding.get_abstract_mesh(), *(layout.mesh for layout in layouts)]
+        mesh = next((mesh for mesh in meshes if mesh.explicit_axes), None)
+        whole = not any(axes.named_in(layout.spec) for layout in layouts)
+        if mesh is None or (whole and jax.__version_info__ < (0, 11)):
+            return self._under_vmap(tokens, params)
+        leading = P(*layouts[0].spec.partitions[:-1])
+        with jax.sharding.use_abstract_mesh(mesh):
+            program = jax.sharding.auto_axes(self._under_vmap, out_sharding=(leading, P()))
+            return program(tokens, params)
+
     def _under_vmap(self, tokens: Sequence[jax.Array], params: Any) -> tuple[Any, Any]:
         ranks, axis = self.group.size, self.group._axis
-        layout = jax.typeof(tokens[0]).sharding
-        # All ranks are on every device, so each device needs the whole of everything.
-        tokens, params = jax.tree.map(_whole, (tokens, params))
 
         def stack(array: jax.Array, use: Use) -> jax.Array:
             split = axis in axes.named_in(use.spec)
@@ -220,15 +230,7 @@ class Sharded:
             out_axes=(0, None),
             axis_name=axis,
         )(stacked, jax.tree.map(stack, params, self.uses))
-        y = shares.joined(y, tokens[0].shape[:-1])
-        if any(leading := layout.spec[:-1]):
-            y = jax.sharding.reshard(y, layout.update(spec=P(*leading)))
-        return y, stats
-
-
-def _whole(array: jax.Array) -> jax.Array:
-    sharding = jax.typeof(array).sharding
-    return jax.sharding.reshard(array, sharding.update(spec=P())) if any(sharding.spec) else array
+        return shares.joined(y, tokens[0].shape[:-1]), stats
 
 
 def _detour(mesh: Any, spec: P) -> Callable[[Any], Any]:
