@@ -5,9 +5,6 @@ Every mesh axis is made manual, since XLA cannot partition an exchange or a grou
 
 import dataclasses
 import functools
-import itertools
-import logging
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,9 +17,8 @@ from jax_ep._common import axes, compat
 from jax_ep._common.axes import Axes
 from jax_ep._moe import shares
 from jax_ep._moe.storage import Use
+from jax_ep._moe.token_layout import TokenLayout, detour
 from jax_ep._runtime.group import Group
-
-_log = logging.getLogger("jax_ep.moe")
 
 # (tokens as [T, ...] arrays, parameters, axes) -> ([T, H], statistics reduced over those axes)
 # In place of [T, H] it may give a list: that, then [T, N] arrays that are no partial sums.
@@ -53,8 +49,9 @@ class Sharded:
 
     def __call__(self, tokens: Sequence[jax.Array], params: Any) -> tuple[Any, Any]:
         x, inside = tokens[0], is_inside(self.group)
-        self._check_axes(x)
-        self._check_tensor_ranks_agree(tokens)
+        layout = TokenLayout(self.group, self.token_spec, self._tensor_axes)
+        self._check_axes()
+        layout.check(tokens)
         if not x.size:
             # XLA's partitioner crashes on empty arrays, so one masked token stands in.
             one = [jnp.full((1, a.shape[-1]), shares.padding(a), a.dtype) for a in tokens]
@@ -62,7 +59,7 @@ class Sharded:
             return jax.tree.map(
                 lambda a: jnp.zeros_like(x, a.dtype, shape=(*x.shape[:-1], a.shape[-1])), y
             ), stats
-        replicated = self._replicated_axes(tokens) if inside else ()
+        replicated = layout.replicated_axes(tokens) if inside else ()
         if self.group._topology.local:
             if inside:
                 return self._on_rank(tokens, params, replicated)
@@ -76,7 +73,7 @@ class Sharded:
             return self._on_rank(tokens, params, replicated)
         if mesh.manual_axes:
             compat.mend_nested_shard_map()
-        spec = self._split_tokens(x, mesh, free)
+        spec = layout.spec(x, mesh, free)
         if not inside:
             replicated = tuple(a for a in self.group._axes if a not in axes.named_in(spec))
         # Jitted, because an eager shard_map compiles every operation by itself.
@@ -86,8 +83,9 @@ class Sharded:
     def _under_shard_map(
         self, mesh: Any, free: Axes, spec: P, replicated: Axes, tokens: Any, params: Any
     ) -> tuple[Any, Any]:
-        split, checked = axes.named_in(spec), self._checks_variance(mesh)
-        splitting = {*split, *self.group._axes} if checked else ()
+        split, checked = axes.named_in(spec), self._checks_variance(mesh, params)
+        # JAX keeps `reduced` only in a checked map over the whole mesh.
+        splitting = {*split, *self.group._axes} if checked and not mesh.manual_axes else ()
         entered = jax.tree.map(lambda a, u: u.entering(a, mesh, free, splitting), params, self.uses)
         specs = [spec] * len(tokens), entered
         mapped = jax.shard_map(
@@ -104,16 +102,16 @@ class Sharded:
             wanted = NamedSharding(mesh, typed)
             return jax.sharding.reshard(array, wanted) if mesh.explicit_axes else array
 
-        detour = _detour(mesh, spec) if self.token_spec is None else lambda tree: tree
-        y, stats = mapped(*jax.tree.map(reshard, (detour(tokens), params), specs))
-        return detour(y), stats
+        via = detour(mesh, spec) if self.token_spec is None else lambda tree: tree
+        y, stats = mapped(*jax.tree.map(reshard, (via(tokens), params), specs))
+        return via(y), stats
 
     @property
     def _tensor_axes(self) -> Axes:
         named = {axis for use in jax.tree.leaves(self.uses) for axis in axes.named_in(use.spec)}
         return axes.ordered(named - set(self.group._axes))
 
-    def _check_axes(self, x: jax.Array) -> None:
+    def _check_axes(self) -> None:
         spec, mesh = self.token_spec or P(), self.group._mesh
         known = self.group._axes if mesh is None else mesh.axis_names
         stored = (axis for use in jax.tree.leaves(self.uses) for axis in axes.named_in(use.stored))
@@ -123,61 +121,16 @@ class Sharded:
                     f"expected the layer's specs to name axes of the group's mesh, {known}, found "
                     f"{axis!r}. Make the group on the whole mesh."
                 )
-        if len(spec) >= x.ndim:
-            raise ValueError(
-                f"expected token_spec to split only the leading axes of x, {x.shape[:-1]}, found "
-                f"{spec}. Leave the last one out."
-            )
 
-    def _check_tensor_ranks_agree(self, tokens: Sequence[jax.Array]) -> None:
-        # An all_gather's result varies too, by its type, so a token_spec is taken at its word.
-        if self.token_spec is not None:
-            return
-        varying = frozenset().union(*map(axes.varying, tokens))
-        if wrong := tuple(axis for axis in self._tensor_axes if axis in varying):
-            raise ValueError(
-                f"expected all ranks along the tensor axes {wrong} to hold the same tokens, since "
-                "their outputs are added up; found x, its routing or its mask varying over them. "
-                "Pass a MoEOptions(token_spec=...) that names the axes that split the tokens. The "
-                "layer gathers them over a tensor axis that it names, and else trusts that they "
-                "are the same."
-            )
-
-    def _checks_variance(self, mesh: Any) -> bool:
+    def _checks_variance(self, mesh: Any, params: Any) -> bool:
         if mesh.manual_axes:
             return all(map(axes.is_checked, mesh.manual_axes))
         if self.token_spec is None:
             return True
-        # An axis that is left out may be a vmap's spmd_axis_name, under which the check fails.
+        # An Auto axis that is left out may be a vmap's spmd_axis_name, under which the check fails.
         named = {*self.group._axes, *self._tensor_axes, *axes.named_in(self.token_spec)}
-        return named >= set(mesh.axis_names)
-
-    def _replicated_axes(self, tokens: Sequence[jax.Array]) -> Axes:
-        """Inside the caller's map: the group's axes along which all ranks hold the same tokens."""
-        varying = frozenset().union(*map(axes.varying, tokens))
-        if self.token_spec is None:
-            return tuple(a for a in self.group._axes if a not in varying and axes.is_checked(a))
-        same = tuple(a for a in self.group._axes if a not in axes.named_in(self.token_spec))
-        if wrong := tuple(axis for axis in same if axis in varying):
-            raise ValueError(
-                f"expected all ranks along {wrong} to hold the same tokens, as token_spec="
-                f"{self.token_spec} says, found x, its routing or its mask varying over them. Name "
-                "those axes in token_spec, or leave it None."
-            )
-        return same
-
-    def _split_tokens(self, x: jax.Array, mesh: Any, free: Axes) -> P:
-        if self.token_spec is not None:
-            return axes.restricted(self.token_spec, free)
-        usable = [axis for axis in free if axis not in self._tensor_axes]
-        typed = axes.restricted(jax.typeof(x).sharding.spec, usable)
-        entries = axes.entries(typed, x.ndim)[:-1]
-        for axis in usable:
-            for i, entry in enumerate(entries if axis in mesh.auto_axes else ()):
-                if x.shape[i] % math.prod(mesh.shape[a] for a in (*entry, axis)) == 0:
-                    entries[i] += (axis,)
-                    break
-        return P(*(entry or None for entry in entries))
+        reduced = any(jax.typeof(a).sharding.spec.reduced for a in jax.tree.leaves(params))
+        return named >= set(mesh.auto_axes if reduced else mesh.axis_names)
 
     def _on_rank(
         self,
@@ -231,29 +184,3 @@ class Sharded:
             axis_name=axis,
         )(stacked, jax.tree.map(stack, params, self.uses))
         return shares.joined(y, tokens[0].shape[:-1]), stats
-
-
-def _detour(mesh: Any, spec: P) -> Callable[[Any], Any]:
-    """What tokens pass through between the caller's layout, which we cannot see, and our `spec`.
-
-    From JAX 0.11 on, XLA aborts the process when it moves two mesh axes from one array axis to two,
-    or back, unless one's size divides the other's. Only whole arrays are safe from every layout.
-    """
-    sizes = [
-        [(mesh.shape[axis], axis in mesh.auto_axes) for axis in entry]
-        for entry in axes.entries(spec)
-    ]
-    risky = any(
-        (auto or other_auto) and max(size, other) % min(size, other)
-        for pair in itertools.combinations(sizes, 2)
-        for (size, auto), (other, other_auto) in itertools.product(*pair)
-    )
-    if not risky or jax.__version_info__ < (0, 11):
-        return lambda tree: tree
-    _log.warning(
-        "The layer splits its tokens as %s, and on a mesh of %s it has to gather them on every "
-        "device first. Pass MoEOptions(token_spec=...) with their layout to avoid that.",
-        spec,
-        dict(mesh.shape),
-    )
-    return lambda tree: jax.lax.with_sharding_constraint(tree, NamedSharding(mesh, P()))

@@ -69,6 +69,8 @@ class Use:
 
         for i, entry in enumerate(axes.entries(entered)):
             stored = [axis for axis in entry if axis not in axes.named_in(self.spec)]
+            # First, so that a sum over further data axes is of the part, not of the whole gradient.
+            array = axes.vary(array, varying) if stored else array
             for to, run in itertools.groupby(reversed(stored), kind):
                 array = jax.lax.all_gather(array, tuple(run)[::-1], axis=i, tiled=True, to=to)
         return array

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 import jax_ep
 from tests.layer.test_moe import MIXED, inputs, local_group, make_layer, reference
 from tests.layer.test_nn import Model
-from tests.layer.test_nn_sharding import ROUNDS, place
+from tests.layer.test_nn_sharding import ROUNDS, inside, place
 from tests.support import moe_oracle, rigs
 from tests.support.moe_oracle import exact_matmuls  # noqa: F401
 
@@ -83,16 +83,17 @@ def test_sequences_split_over_the_tensor_axis():
 @pytest.mark.parametrize(
     ("kind", "stored", "tokens", "options", "scattered", "summed"),
     [
-        (AxisType.Auto, P("ep", "dp"), P(("dp", "ep")), {}, [84], False),
+        (AxisType.Auto, P("ep", "dp"), P(("dp", "ep", "other")), {}, [84], False),
         (AxisType.Explicit, P("ep", "dp"), P("dp"), {"gradient_dtype": "float32"}, [84], False),
         # All data ranks have the same tokens, so there is nothing to sum.
         (AxisType.Explicit, P("ep", "dp"), P("ep"), {}, [], False),
         (AxisType.Explicit, P("ep"), P("dp"), {}, [], True),
         (AxisType.Explicit, P("ep", reduced={"dp"}), P("dp"), ROUNDS, [], False),
+        (AxisType.Explicit, P("ep", reduced={"dp"}), P("dp"), {"token_spec": P("dp")}, [], False),
     ],
 )
 def test_sums_of_the_callers_parameters(kind, stored, tokens, options, scattered, summed):
-    mesh, group = make(kind, dp=2, ep=2)
+    mesh, group = make(kind, dp=2, ep=2, other=2)
     keywords = {"stored_specs": stored} if kind is AxisType.Auto else {}
     layer = make_layer(group, keywords=keywords, **options)
     x, weights, w, dy = inputs(width=7)
@@ -175,3 +176,12 @@ def test_a_local_group_takes_arrays_that_are_split():
         y, _ = jax.jit(make_layer(local_group()))(*arguments)
     assert_split_alike(y, arguments[1])
     moe_oracle.assert_close(y, reference(MIXED, x, weights, w))
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_sequences_split_over_the_tensor_axis_of_the_callers_map(check_vma):
+    mesh, group = make(ep=2, tp=2)
+    spec = P(("ep", "tp"))
+    model = Model(group, "llama4", (8,), options={"token_spec": spec}, tensor_axis="tp")
+    apply = inside(model, mesh, spec, check_vma=check_vma)
+    model.verify(model.gradients(apply)(*place(model, mesh, spec)))
