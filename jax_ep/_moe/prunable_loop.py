@@ -33,7 +33,7 @@ def _with_stand_in(function: Callable[[Any], Any], operands: Any) -> Any:
 
     jaxpr = traced.jaxpr.replace(eqns=list(map(replaced, traced.jaxpr.eqns)))
     leaves = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(operands))
-    return jax.tree.structure(results).unflatten(leaves)
+    return jax.tree.unflatten(jax.tree.structure(results), leaves)
 
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:

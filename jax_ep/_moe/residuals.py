@@ -32,7 +32,7 @@ def save(
     """`function(ids, arrays)` gives results and residuals, and closes over no tracer."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(ids, arrays)
     outputs = jax.core.eval_jaxpr(traced.jaxpr, traced.consts, ids, *arrays)
-    results, residuals = jax.tree.structure(shapes).unflatten(outputs)
+    results, residuals = jax.tree.unflatten(jax.tree.structure(shapes), outputs)
     leaves, tree = jax.tree.flatten(residuals)
     count = len(outputs)
 

@@ -42,7 +42,7 @@ def run(
         others = [jax.lax.dynamic_slice_in_dim(array, start, count) for array in others]
         stats = jax.tree.map(lambda value: _agreed(value, sequence), stats)
     y = axes.total(y, [axis for axis in tensor if axis not in sequence])
-    results = tree.unflatten([y, *others])
+    results = jax.tree.unflatten(tree, [y, *others])
     if replicated:
         to = "invarying" if axes.is_checked(replicated[0]) else "varying"
         results = jax.lax.all_gather(results, replicated, to=to)

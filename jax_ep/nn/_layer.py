@@ -284,7 +284,7 @@ class MoE(nnx.Module):
         params |= _weights.read(self, _ROUTER)
         whole = dataclasses.replace(self._factory, fsdp_axis=None, shared_fsdp_axis=None)
         uses = jax.tree.map_with_path(
-            lambda path, *specs: Use(*specs, None if path[0].key in _ROUTER else body.dtype),
+            lambda path, a, b: Use(a, b, None if path[0].key in _ROUTER else body.dtype),
             *(_specs(factory, params) for factory in (whole, self._factory)),
         )
         # Given ids may name an expert twice.

@@ -48,6 +48,7 @@ def module(group, hidden=8, intermediate=4, **settings):
 
 @rigs.on(lambda rig: rig.name in ("xla_local", "host_local", "cuda_local"))
 class PreciseTest(unittest.TestCase):
+    @pytest.mark.once
     def test_several_rounds_give_the_bits_of_one(self):
         rng = np.random.default_rng(0)
         ids = rng.choice([-1, 0, 0, 0, 1, 1, 5], (16, 5))
@@ -66,6 +67,7 @@ def scale_by_expert(w, rows, group_sizes):
     return rows * jnp.repeat(w, group_sizes, axis=0, total_repeat_length=len(rows))
 
 
+@pytest.mark.once
 def test_padding_does_not_add_rounds():
     ids = np.tile(np.arange(8), (32, 1))  # All go to rank 0, whose eight experts need eight blocks.
 
@@ -80,6 +82,7 @@ def test_padding_does_not_add_rounds():
 
 
 @pytest.mark.parametrize("placed", [False, True])
+@pytest.mark.once
 def test_each_expert_gets_its_own_key(placed):
     keys, ids = jax.random.split(jax.random.key(0, impl="rbg" if placed else None), 3), SKEWED % 3
     placement = jax_ep.Placement.plan([1, 1, 9], 2) if placed else None

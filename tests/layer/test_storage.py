@@ -41,6 +41,7 @@ def assert_split_alike(gradients, stored):
         assert found.sharding.is_equivalent_to(wanted.sharding, found.ndim)
 
 
+@pytest.mark.once
 def test_gradients_of_stored_experts_are_reduce_scattered():
     mesh, group = make(dp=2, ep=2)
     stored = {"fsdp_axis": "dp", "shared_fsdp_axis": ("dp", "ep"), "shared_intermediate": 10}
@@ -114,6 +115,7 @@ def test_sums_of_the_callers_parameters(kind, stored, tokens, options, scattered
     assert (168 in collectives(program)["all-reduce"]) == summed
 
 
+@pytest.mark.once
 def test_a_modules_reduced_parameters_are_not_summed():
     mesh, group = make(AxisType.Explicit, dp=2, ep=2)
     model = Model(group, "qwen3_next", (4, 3), num_experts=8)
@@ -134,6 +136,7 @@ def test_a_modules_reduced_parameters_are_not_summed():
 
 @pytest.mark.parametrize(("fsdp_axis", "kind"), [(None, "all_reduce"), ("dp", "reduce_scatter")])
 @pytest.mark.parametrize(("gradient_dtype", "dtype"), [(None, "bf16"), (jnp.float32, "f32")])
+@pytest.mark.once
 def test_the_dtype_that_gradients_are_summed_in(fsdp_axis, kind, gradient_dtype, dtype):
     mesh, group = make(dp=2, ep=2)
     settings = {"fsdp_axis": fsdp_axis, "dtype": jnp.bfloat16}
@@ -179,6 +182,7 @@ def test_a_local_group_takes_arrays_that_are_split():
 
 
 @pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.once
 def test_sequences_split_over_the_tensor_axis_of_the_callers_map(check_vma):
     mesh, group = make(ep=2, tp=2)
     spec = P(("ep", "tp"))
