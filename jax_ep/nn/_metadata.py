@@ -37,7 +37,11 @@ def _align_stacks() -> None:
 
     def get_var_pspec(variable: Any) -> Any:
         spec, shape = original(variable), getattr(variable, "shape", None)
-        if shape is None or variable.get_metadata().get("linen_meta_type") is not _Unboxed:
+        if (
+            spec is None
+            or shape is None
+            or variable.get_metadata().get("linen_meta_type") is not _Unboxed
+        ):
             return spec
         # An optimiser's factored statistics have their parameter's metadata, but fewer axes.
         return P(*[None] * (len(shape) - len(spec)), *spec) if len(shape) >= len(spec) else P()

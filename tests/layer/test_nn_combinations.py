@@ -1,6 +1,7 @@
 """Seeded mixtures of `nn.MoE`'s features, against the NumPy oracle."""
 
 import itertools
+import os
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from tests.layer.test_nn_sharding import place
 from tests.support import moe_oracle, rigs
 from tests.support.moe_oracle import exact_matmuls  # noqa: F401
 
-pytestmark = pytest.mark.usefixtures("exact_matmuls")
+pytestmark = [pytest.mark.usefixtures("exact_matmuls"), pytest.mark.once]
 
 FEATURES = {
     "given": ("nothing", "expert_ids", "routing"),
@@ -119,12 +120,13 @@ def check(group, mesh, given, balance, lora_rank, capacity_factor, placed, famil
         np.testing.assert_allclose(stats.score_sums.sum(), real.sum(), rtol=1e-5)
 
 
-CASES = list(mixtures(7, seed=0))
+# Each takes some ten seconds to compile.
+CASES = list(mixtures(3 * int(os.environ.get("JAX_EP_TEST_MIXTURES", "1")), seed=0))
 
 
 @rigs.on(lambda rig: rig.name == "xla_mesh")
 class MeshTest(parameterized.TestCase):
-    @parameterized.parameters(CASES[:5])
+    @parameterized.parameters(CASES[::3] + CASES[2::3])
     def test_mixture(self, second_axis, kind, **case):
         devices = np.array(self.rig.devices[: self.rig.exactly(4)]).reshape(2, 2)
         mesh = Mesh(devices, ("other", rigs.AXIS), (kind,) * 2)
@@ -135,6 +137,6 @@ class MeshTest(parameterized.TestCase):
 
 @rigs.on(lambda rig: rig.name in ("host_local", "cuda_local"))
 class KernelsTest(parameterized.TestCase):
-    @parameterized.parameters(CASES[5:])
+    @parameterized.parameters(CASES[1::3])
     def test_mixture(self, second_axis, kind, **case):
         check(self.rig.group(), None, axes={}, **case)

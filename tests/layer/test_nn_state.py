@@ -68,6 +68,21 @@ def test_quantised_arrays_are_refused(dtype):
         getattr(module, name).set_value(value)
 
 
+def test_under_checking_flags():
+    router = jax_ep.Router(top_k=2, balance="sequence")
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
+        layer = abstract(**EVERYTHING | {"use_bias": False}, router=router, dtype=jnp.bfloat16)
+        y = traced(layer, segment_ids=np.ones(4, "i2")).out_avals[0]
+    assert (y.shape, y.dtype) == (X.shape, jnp.bfloat16)
+
+
+def test_a_layer_is_made_without_jit():
+    mesh = make_mesh((AxisType.Auto,) * 2)
+    with jax.disable_jit():
+        layer = factory(mesh, kernel_init=cheap)(0)
+    assert layer.experts.w_out[...].addressable_shards[0].data.shape == (2, 6, 4)
+
+
 def test_a_selection_bias_that_was_cast_keeps_its_small_steps():
     layer = small(local_group(), selection_bias=True, kernel_init=cheap)
     layer.selection_bias.set_value(jnp.full(6, 0.5, jnp.bfloat16))
@@ -91,6 +106,7 @@ def test_bad_routing(keywords, error, message):
         traced(abstract(), **keywords)
 
 
+@pytest.mark.once
 def test_a_replay_may_name_one_expert_in_every_slot():
     model = Model(local_group(4), "qwen3_next", (8,), num_experts=4, options={"dropless": False})
     ids = np.full((8, 3), 2)
@@ -101,6 +117,7 @@ def test_a_replay_may_name_one_expert_in_every_slot():
     assert stats.dropped == 0
 
 
+@pytest.mark.once
 def test_sequences_inside_a_map():
     mesh = jax.make_mesh((2,), ("ep",), devices=jax.devices("cpu")[:2])
 
@@ -126,6 +143,7 @@ def test_sequences_inside_a_map():
         program(P(None, "ep"))
 
 
+@pytest.mark.once
 def test_lora_starts_as_nothing_and_merges_into_the_weights():
     layer = small(cpu_group(4), shared_intermediate=4, param_dtype=jnp.bfloat16, kernel_init=cheap)
     plain = jax.tree.structure(nnx.state(layer))
@@ -230,12 +248,9 @@ def checkpoint_target(ranks, optimizer, sizes=(4, 6, 7)):
     )
 
 
-@pytest.mark.parametrize(
-    "optimizer",
-    [optax.adam(1), optax.adafactor(1, min_dim_size_to_factor=2)],
-    ids=["adam", "adafactor"],
-)
-def test_a_checkpoint_restores_on_any_number_of_ranks(optimizer, tmp_path):
+@pytest.mark.once
+def test_a_checkpoint_restores_on_any_number_of_ranks(tmp_path):
+    optimizer = optax.chain(optax.scale_by_adam(), optax.adafactor(1, min_dim_size_to_factor=2))
     rng = np.random.default_rng(0)
     saved = jax.tree.map(
         lambda a: jax.device_put(rng.uniform(1, 9, a.shape).astype(a.dtype), a.sharding),
