@@ -9,19 +9,19 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
+from jax.extend.core import Primitive, primitives
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters.xla import apply_primitive
 
-from jax_ep._common import compat
-from jax_ep._common.tracing import vary_together
+from jax_ep._common import axes
 from jax_ep._experts import lowering
-from jax_ep._experts.kernels import activation
+from jax_ep._experts.kernels import activation, formulas
 from jax_ep._experts.kernels.activation import Formula
 
 # (count, *arrays) -> results. Arrays are [..., N, parts·F] in one dtype, and count is int32[...].
 _map_p = Primitive("map_real_rows")
 _map_p.multiple_results = True
-_map_p.def_impl(functools.partial(compat.apply_primitive, _map_p))
+_map_p.def_impl(functools.partial(apply_primitive, _map_p))
 
 
 def apply(
@@ -36,28 +36,32 @@ def apply(
 
     def masked(rows: jax.Array, count: jax.Array) -> jax.Array:
         # The two selects keep the tail, and its cotangent, out of the gradients of constants.
-        real = jnp.arange(len(rows))[:, None] < count
+        real = jnp.arange(len(rows), dtype=count.dtype)[:, None] < count
         (result,) = _all_rows(count, jnp.where(real, rows, 0), formula=formula)
         return jnp.where(real, result, 0)
 
-    # JAX's transformations cannot see into a primitive's parameter.
-    traced = jax.make_jaxpr(masked)(rows, count)
-    closes_over_tracers = any(isinstance(c, jax.core.Tracer) for c in traced.consts)
-    if closes_over_tracers or traced.effects or _has_custom_vjp(traced):
+    if not is_sealed(function, parts, (len(rows), rows.shape[1] // parts)):
         return jax.checkpoint(masked)(rows, count)
     return _bind(formula, count.astype(jnp.int32), rows)[0]
 
 
+def is_sealed(function: Callable[..., jax.Array], parts: int, shape: tuple[int, int]) -> bool:
+    """Whether it can be a primitive's parameter, which JAX's transformations cannot see into."""
+    traced = formulas.traced(function, parts, shape)
+    closes_over_tracers = any(isinstance(c, jax.core.Tracer) for c in traced.consts)
+    return not (closes_over_tracers or traced.effects or _has_custom_vjp(traced))
+
+
 def _has_custom_vjp(jaxpr: Any) -> bool:
     return any(
-        "custom_vjp" in eqn.primitive.name
+        eqn.primitive is primitives.custom_vjp_call_p
         or any(_has_custom_vjp(p) for p in jax.tree.leaves(eqn.params) if hasattr(p, "eqns"))
         for eqn in jaxpr.eqns
     )
 
 
 def _bind(formula: Formula, *operands: jax.Array) -> list[jax.Array]:
-    return _map_p.bind(*vary_together(*operands), formula=formula)
+    return _map_p.bind(*axes.vary(operands), formula=formula)
 
 
 @_map_p.def_abstract_eval

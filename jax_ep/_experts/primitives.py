@@ -15,9 +15,9 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.interpreters.xla import apply_primitive
 
 from jax_ep._common import debug
-from jax_ep._common.compat import apply_primitive
 from jax_ep._experts import lowering, select
 from jax_ep._experts.kernels import tiles, xla
 

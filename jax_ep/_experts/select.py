@@ -4,8 +4,9 @@ import contextlib
 import importlib
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
+from typing import Any
 
 import jax
 from jax import lax
@@ -24,12 +25,7 @@ def on_cuda(
     a: ShapedArray, b: ShapedArray, out: ShapedArray, precision: lax.PrecisionLike, *, export: bool
 ) -> Iterator[ModuleType]:
     """Gives the fastest path that fits, logs the choice, and sets JAX up for lowering it."""
-    first = os.environ.get("JAX_EP_MATMUL") or _PATHS[0]
-    if first not in _PATHS:
-        raise ValueError(
-            f"grouped_matmul: expected JAX_EP_MATMUL to be one of {', '.join(_PATHS)}, found "
-            f"{first!r}. Unset it to get the fastest path."
-        )
+    first = _first_path()
     reasons = []
     for name in _PATHS[_PATHS.index(first) :]:
         reason = obstacle(name, a, b, out, precision, export)
@@ -46,6 +42,37 @@ def on_cuda(
         return
     with lowering.for_pallas():
         yield path
+
+
+def fused_alignment(
+    dtype: Any, widths: Sequence[int], activate: Callable[..., jax.Array], parts: int
+) -> int:
+    """What the fused kernels need groups padded to, or 0 if they cannot run here. Logs why not."""
+    operand = ShapedArray((), dtype)
+    reason = obstacle("hopper", operand, operand, operand, None, False)
+    if _first_path() != "hopper":
+        reason = "JAX_EP_MATMUL rules them out"
+    reason = reason or _module("hopper").fused.obstacle(widths, activate, parts)
+    if reason:
+        _log.info("The experts run as separate operations. Not fused: %s.", reason)
+        return 0
+    _log.info("The experts run as fused kernels.")
+    return _module("hopper").fused.ALIGNMENT
+
+
+def fused_kernels(export: bool) -> ModuleType | None:
+    """For steps that `fused_alignment` allowed. An exported program may run on another GPU."""
+    return None if export else _module("hopper").fused
+
+
+def _first_path() -> str:
+    first = os.environ.get("JAX_EP_MATMUL") or _PATHS[0]
+    if first not in _PATHS:
+        raise ValueError(
+            f"grouped_matmul: expected JAX_EP_MATMUL to be one of {', '.join(_PATHS)}, found "
+            f"{first!r}. Unset it to get the fastest path."
+        )
+    return first
 
 
 def compute_capability() -> int | None:

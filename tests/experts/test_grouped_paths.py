@@ -48,7 +48,6 @@ class KernelsTest(Case):
         if CAPABILITY is None or CAPABILITY < 8 or (path == "hopper" and CAPABILITY != 9):
             self.skipTest(f"needs a GPU that has the {path} path")
         self.start_from(path)
-        self.enter_context(mock.patch("jax_ep._experts.kernels.sm90_pipeline._WAVES", 1))
         sizes, rng = np.array(sizes, np.int32), np.random.default_rng(0)
         shapes = (n, a), (sizes.shape[1], a, b), (n, b)
         rows, w, ct = (rng.integers(-2, 3, (len(sizes), *s)).astype(np.float32) for s in shapes)
@@ -154,7 +153,7 @@ class ChoiceTest(Case):
         choice = select.on_cuda(x, x, x, options.get("precision"), export="export" in options)
         device = mock.patch.object(select, "compute_capability", return_value=capability)
         with device, self.assertLogs(LOGGER, "INFO") as logs, choice as path:
-            self.assertEndsWith(path.__name__, expected)
+            self.assertEndsWith(path.__name__, select._MODULES[expected])
         self.assert_took(logs, expected)
 
     def test_unknown_path(self):

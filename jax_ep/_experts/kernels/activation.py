@@ -9,20 +9,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Literal
+from jax.extend.core import primitives as p
 
-from jax_ep._common import compat
 from jax_ep._experts import select
+from jax_ep._experts.kernels import formulas
 
 _HEIGHT, _WIDTH = 16, 256
 _log = logging.getLogger("jax_ep.moe")
 
 # Elementwise, and known to Pallas Triton. A formula with anything else is left to XLA.
-_PRIMITIVES = frozenset().union(
-    ("add", "add_any", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow"),
-    ("exp", "expm1", "log", "log1p", "logistic", "tanh", "one_minus_square", "sqrt", "rsqrt"),
-    ("eq", "ne", "lt", "le", "gt", "ge", "select_n", "convert_element_type", "broadcast_in_dim"),
-)
+_PRIMITIVES = formulas.COMMON | {p.expm1_p, p.log_p, p.log1p_p, p.sqrt_p}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,28 +43,15 @@ def _obstacle(formula: Formula, first: Any, export: bool) -> str | None:
         return "the array is empty"
     if reason := select.obstacle("triton", first, first, first, None, export):
         return reason
-    jaxpr = _traced(formula, (first.shape[-2], first.shape[-1] // formula.inputs[0]))
-    if jaxpr.consts or not _is_elementwise(jaxpr.jaxpr):
+
+    def flat(*parts: jax.Array) -> Any:
+        each = iter(parts)
+        return formula.function([[next(each) for _ in range(n)] for n in formula.inputs])
+
+    shape = first.shape[-2], first.shape[-1] // formula.inputs[0]
+    if not formulas.is_elementwise(formulas.traced(flat, sum(formula.inputs), shape), _PRIMITIVES):
         return "it takes only simple elementwise operations, and no constant arrays"
     return None
-
-
-def _traced(formula: Formula, shape: tuple[int, int]) -> Any:
-    part = jax.ShapeDtypeStruct(shape, jnp.float32)
-    with compat.without_vma_check():
-        return jax.make_jaxpr(formula.function)([[part] * n for n in formula.inputs])
-
-
-def _is_elementwise(jaxpr: Any) -> bool:
-    def allowed(eqn: Any) -> bool:
-        if eqn.primitive.name in ("jit", "custom_jvp_call"):
-            inner = eqn.params["jaxpr" if eqn.primitive.name == "jit" else "call_jaxpr"]
-            return not inner.consts and _is_elementwise(inner.jaxpr)
-        shapes = {var.aval.shape for var in eqn.invars} - {(), eqn.outvars[0].aval.shape}
-        arrays = [v for v in eqn.invars if isinstance(v, Literal) and jnp.ndim(v.val)]
-        return eqn.primitive.name in _PRIMITIVES and not shapes and not arrays
-
-    return all(map(allowed, jaxpr.eqns))
 
 
 def run(count: jax.Array, *arrays: jax.Array, formula: Formula) -> list[jax.Array]:

@@ -91,3 +91,10 @@ def _elements(own: tuple[int, ...], batch: tuple[int, ...]) -> np.ndarray:
     """A column that gives, for each batch element, its index in an operand with axes `own`."""
     index = np.arange(math.prod(own), dtype=np.int32).reshape(own)
     return np.broadcast_to(index, batch).reshape(-1, 1)
+
+
+def folded_index(index: jax.Array, source: jax.Array) -> jax.Array:
+    """[..., N] rows of `source`, or -1, as one vector of rows of `fold(source, 1)`."""
+    start = _elements(source.shape[:-2], index.shape[:-1]) * source.shape[-2]
+    index = fold(index, 1)
+    return jnp.where(index < 0, -1, index + start).ravel()

@@ -1,0 +1,279 @@
+"""The grouped products on Hopper, for 16-bit operands: which tiles there are, and in what order."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jax_ep._experts.kernels import tiles
+from jax_ep._experts.kernels.sm90 import memory, ptx
+from jax_ep._experts.kernels.sm90.pipeline import run
+from jax_ep._experts.kernels.sm90.problem import (
+    DEPTH,
+    HALF,
+    HEIGHT,
+    STRIPE,
+    WINDOW,
+    Epilogue,
+    Piece,
+    Problem,
+    Ref,
+    Stage,
+    Tile,
+    Tiling,
+)
+
+_BAND = 4  # rows of tiles
+# Loading a's block and starting a step cost about as much as this many more columns.
+_STEP_COST = 32
+
+
+def product(
+    rows: jax.Array,
+    w: jax.Array,
+    sizes: jax.Array,
+    *,
+    dtype: jnp.dtype,
+    precision: lax.PrecisionLike,
+    transposed: bool,
+    zero_tail: bool,
+) -> jax.Array:
+    """Each group times its matrix, or the matrix's transpose."""
+    del precision  # Products of 16-bit numbers are exact in float32.
+    num_rows, num_columns = rows.shape[-2], w.shape[-2 if transposed else -1]
+    rows, w = _pad(rows, STRIPE, DEPTH), _pad(w, DEPTH, DEPTH)
+    out = row_product(rows, [w], None, sizes, dtype, transposed, aligned=False, tails=zero_tail)
+    return out[..., :num_rows, :num_columns]
+
+
+def outer(
+    left: jax.Array,
+    right: jax.Array,
+    sizes: jax.Array,
+    *,
+    dtype: jnp.dtype,
+    precision: lax.PrecisionLike,
+) -> jax.Array:
+    """`left.T @ right` over the rows of each group."""
+    del precision
+    num_rows, num_columns = left.shape[-1], right.shape[-1]
+    left, right = _pad(left, STRIPE, DEPTH), _pad(right, STRIPE, DEPTH)
+    return outer_product(left, right, sizes, dtype)[..., :num_rows, :num_columns]
+
+
+def row_product(
+    rows: jax.Array,
+    matrices: Sequence[jax.Array],
+    bias: jax.Array | None,
+    sizes: jax.Array,
+    dtype: jnp.dtype,
+    transposed: bool,
+    aligned: bool = True,
+    tails: bool = False,
+) -> jax.Array:
+    """Several `matrices` act as one, joined along the contracted axis. Widths are whole steps."""
+    shape = (*sizes.shape[:-1], rows.shape[-2], matrices[0].shape[-2 if transposed else -1])
+    width, steps = tile_width(shape[-1]), rows.shape[-1] // DEPTH
+    groups = tiles.product_groups(rows, matrices[0], sizes, tails=tails)
+    table, tiling = row_tiling(groups, math.prod(shape[:-1]), shape[-1], width, steps)
+    names, each = [f"w{i}" for i in range(len(matrices))], steps // len(matrices)
+
+    def load(refs: Any, tile: Tile, step: jax.Array, stage: Stage) -> None:
+        block = refs.rows.at[pl.ds(tile.row + tile.left, HEIGHT), pl.ds(step * DEPTH, DEPTH)]
+        plgpu.copy_gmem_to_smem(block, stage.a, stage.barrier)
+
+        def load_from(i: int) -> None:
+            w, span = getattr(refs, names[i]), pl.ds(tile.column, width)
+            depth = pl.ds((step - i * each) * DEPTH, DEPTH)
+            block = w.at[tile.matrix, span, depth] if transposed else w.at[tile.matrix, depth, span]
+            stage.load_b(block)
+
+        if len(names) == 1:
+            load_from(0)
+        else:
+            lax.cond(step < each, lambda: load_from(0), lambda: load_from(1))
+
+    inputs = {"table": table, "rows": tiles.fold(rows, 1)}
+    inputs |= {name: tiles.fold(w, 2) for name, w in zip(names, matrices, strict=True)}
+    if bias is not None:
+        inputs["bias"] = tiles.fold(bias, 1)
+    out = jax.ShapeDtypeStruct((math.prod(shape[:-1]), shape[-1]), dtype)
+    problem = Problem(
+        name="grouped_matmul_hopper",
+        inputs=inputs,
+        dtype=rows.dtype,
+        load=load,
+        b_transposed=transposed,
+        epilogue=_storing(out, rows.dtype, partial_rows=not aligned),
+        tiling=tiling,
+    )
+    return run(problem)["out"].reshape(shape)
+
+
+def outer_product(
+    left: jax.Array,
+    right: jax.Array,
+    sizes: jax.Array,
+    dtype: jnp.dtype,
+    index: jax.Array | None = None,
+    columns: range | None = None,
+    transposed: bool = False,
+) -> jax.Array:
+    """With an `index`, groups are aligned, and `left` is read through it.
+
+    `columns` are those of `right` that take part. `transposed` applies to the result.
+    """
+    columns = columns or range(right.shape[-1])
+    shape, width = (left.shape[-1], len(columns)), tile_width(len(columns))
+    # Masking edits a stage, which the other block of a pair may still be loading.
+    paired = index is not None and shape[0] > HEIGHT
+    height = HEIGHT * (1 + paired)
+    down, across = pl.cdiv(shape[0], height), pl.cdiv(shape[1], width)
+    count = sizes.size * down * across
+    groups = tiles.outer_groups(left if index is None else index[..., None], right, sizes)
+
+    def tile(refs: Any, number: jax.Array) -> Tile:
+        group = lax.div(number, down * across)
+        i, j = _in_bands(lax.rem(number, down * across), down, across)
+        size, first, second = (refs.table[group, field] for field in range(3))
+        steps = jnp.where(size > 0, lax.div(lax.rem(first, STRIPE) + size + (DEPTH - 1), DEPTH), 0)
+        high = lax.min(shape[0] - i * height, height)
+        return Tile(steps, group, i * height, j * width, jnp.int32(0), high, first, second, size)
+
+    def load(refs: Any, tile: Tile, step: jax.Array, stage: Stage) -> None:
+        done = step * DEPTH - lax.rem(tile.left, STRIPE)
+        b = refs.right.at[
+            pl.ds(tile.right + done, DEPTH), pl.ds(columns.start + tile.column, width)
+        ]
+        if index is not None:
+            stage.load_b(b)
+            return
+
+        def copy(barrier: Ref) -> None:
+            a = refs.tokens.at[pl.ds(tile.left + done, DEPTH), pl.ds(tile.row, HEIGHT)]
+            plgpu.copy_gmem_to_smem(a, stage.a, barrier)
+            plgpu.copy_gmem_to_smem(b, stage.b[0], barrier)
+
+        def copy_and_mask() -> None:
+            copy(refs.landed.at[0])
+            plgpu.barrier_wait(refs.landed.at[0])
+            # Both sides, by select: a zero on one side would not cancel a NaN on the other.
+            for block in (stage.a, *stage.b):
+                ptx.keep_rows(block, -done, tile.size - done)
+            for _ in range(2):  # In place of the two copies.
+                plgpu.barrier_arrive(stage.barrier)
+
+        lax.cond(
+            (done < 0) | (tile.size - done < DEPTH), copy_and_mask, lambda: copy(stage.barrier)
+        )
+
+    inputs = {"table": jnp.stack(groups[:3], axis=1)}
+    inputs |= {"tokens": tiles.fold(left, 1), "right": tiles.fold(right, 1)}
+    if index is not None:
+        inputs |= gathered(left, index)
+    out = jax.ShapeDtypeStruct((sizes.size, *shape[:: -1 if transposed else 1]), dtype)
+    problem = Problem(
+        name="grouped_outer_product_hopper",
+        inputs=inputs,
+        dtype=left.dtype,
+        tiling=Tiling(width, paired, count, lambda _: jnp.int32(count), tile),
+        load=load,
+        epilogue=_storing(out, left.dtype, transposed=transposed),
+        a_transposed=True,
+        gathers=index is not None,
+    )
+    return run(problem)["out"].reshape(*sizes.shape, *out.shape[1:])
+
+
+def tile_width(columns: int, most: int = 256) -> int:
+    """The width that covers the columns with the least work."""
+    return min(range(most, 0, -DEPTH), key=lambda w: pl.cdiv(columns, w) * (w + _STEP_COST))
+
+
+def row_tiling(
+    groups: tiles.Groups, all_rows: int, columns: int, width: int, steps: int
+) -> tuple[jax.Array, Tiling]:
+    """The input `table`, and tiles that cover each group's rows."""
+    across = pl.cdiv(columns, width)
+    paired = all_rows >= 2 * HEIGHT * groups.size.size
+    rows, down = tiles.row_tiles(groups, all_rows, HEIGHT * (1 + paired), STRIPE)
+
+    def tile(refs: Any, number: jax.Array) -> Tile:
+        i, j = _in_bands(number, refs.table[0], across)
+        left, right, matrix, low, high = (refs.table[1 + i * 5 + field] for field in range(5))
+        own = jnp.where(matrix < 0, 0, steps)
+        return Tile(own, matrix, right, j * width, low, high, left - right, right, high)
+
+    table = jnp.concatenate([down[None], jnp.stack(rows, axis=1).ravel()])
+    return table, Tiling(
+        width, paired, rows.left.size * across, lambda r: r.table[0] * across, tile
+    )
+
+
+def gathered(tokens: jax.Array, index: jax.Array) -> dict[str, jax.Array]:
+    """The inputs of a problem that gathers."""
+    runs = tiles.folded_index(index, tokens).reshape(-1, HALF)
+    return {"tokens": tiles.fold(tokens, 1), "index": jnp.pad(runs, [(0, WINDOW), (0, 0)])}
+
+
+def with_bias(values: jax.Array, bias: Ref, matrix: jax.Array, column: jax.Array) -> jax.Array:
+    """In float32. Columns past the end of `bias` get some value."""
+    width = values.shape[1]
+    part = bias.at[matrix, pl.ds(lax.min(column, bias.shape[1] - width), width)]
+    added = memory.load_vector(part, 1).astype(jnp.float32)
+    return values.astype(jnp.float32) + lax.broadcast_in_dim(added, values.shape, (1,))
+
+
+def _storing(
+    out: jax.ShapeDtypeStruct,
+    operands: jnp.dtype,
+    partial_rows: bool = False,
+    transposed: bool = False,
+) -> Epilogue:
+    """Writes tiles to `out`, after adding the input `bias` if there is one."""
+    shape = (2, HALF, 128 // out.dtype.itemsize)
+    buffers = memory.swizzled(shape, out.dtype)
+
+    def store(refs: Any, piece: Piece, state: Any) -> Any:
+        tile, (values,) = piece.tile, piece.values
+        if hasattr(refs, "bias"):
+            values = with_bias(values, refs.bias, tile.matrix, piece.column)
+        result = values, refs.out.at[tile.matrix] if out.ndim == 3 else refs.out, piece.column
+        wanted = tile.real & (piece.column < out.shape[-2 if transposed else -1])
+        memory.await_buffers()
+        if partial_rows:
+            swizzled, plain = (ref.at[piece.half] for ref in refs.buffers)
+            lax.cond(
+                wanted & (tile.high - tile.low < HALF),
+                lambda: memory.send_rows(plain, result, tile.row, tile.low, tile.high),
+                lambda: memory.send([swizzled], [result], tile.row, wanted),
+            )
+        else:
+            memory.send([refs.buffers.at[piece.half]], [result], tile.row, wanted, transposed)
+        return state
+
+    if partial_rows:
+        buffers = plgpu.RefUnion(buffers, plgpu.SMEM(shape, out.dtype))
+    size, wide = math.prod(shape) * out.dtype.itemsize, out.dtype != operands
+    return Epilogue(
+        {"out": out}, {"buffers": buffers}, size, shape[-1], store, deferred=not wide, wide=wide
+    )
+
+
+def _pad(array: jax.Array, height: int, width: int) -> jax.Array:
+    """Pads the last two axes to multiples of these."""
+    padding = [(0, -array.shape[-2] % height), (0, -array.shape[-1] % width)]
+    return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + padding)
+
+
+def _in_bands(index: jax.Array, down: jax.Array | int, across: int) -> tuple[jax.Array, jax.Array]:
+    """Orders tiles so that those running together share operands in the L2 cache."""
+    top = lax.div(index, _BAND * across) * _BAND
+    height = jnp.minimum(down - top, _BAND)
+    within = index - top * across
+    return top + lax.rem(within, height), lax.div(within, height)

@@ -1,0 +1,130 @@
+"""What Pallas lacks on Hopper: a gather, its barriers, and an atomic counter.
+
+One warp runs each of these, but for `await_signal`.
+"""
+
+from typing import Any
+
+import jax
+from jax.experimental.mosaic.gpu import utils
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
+
+from jax_ep._experts.kernels.sm90 import memory
+from jax_ep._experts.kernels.sm90.problem import DEPTH, STRIPE, Ref
+
+
+def gather(
+    source: Ref, index: Ref, run: jax.Array, column: jax.Array, target: Ref, lines: int
+) -> None:
+    """Starts `target[r] = source[index[run, r], column:]`, 64 by 64; zeros for an index of -1.
+
+    Bulk copies cannot gather, so this uses `cp.async`. Eight threads copy a row's 128 bytes, and
+    each thread serves 16 rows. `target` is part of a buffer that is `lines` times as wide. The
+    next 128 bytes are fetched too, since memory is slow at scattered reads as short as this.
+    """
+    stripe = lines * 1024
+    text = [
+        ".reg .b32 piece, group, at, start, to; .reg .b64 base, from;",
+        ".reg .v4 .b32 rows<4>; .reg .pred none;",
+        "mov.u32 at, %laneid; and.b32 piece, at, 7; shr.u32 group, at, 3;",
+        "mad.lo.u32 at, $2, 256, $1; mad.lo.u32 at, group, 64, at;",
+        *(f"ld.shared.v4.b32 rows{i}, [at + {16 * i}];" for i in range(4)),
+        "mad.lo.u32 to, piece, 8, $3; mad.wide.u32 base, to, 2, $0;",
+        f"mad.lo.u32 start, group, {2 * stripe}, $4; mad.lo.u32 start, piece, 16, start;",
+    ]
+    for i in range(16):
+        row, offset = f"rows{i // 4}.{'xyzw'[i % 4]}", i // STRIPE * stripe + i % STRIPE * 128
+        text += [
+            f"setp.lt.s32 none, {row}, 0; mad.wide.s32 from, {row}, {2 * source.shape[1]}, base;",
+            # The swizzle: a row's piece p lies at p ^ (row % 8).
+            f"xor.b32 to, start, {i % STRIPE * 16};",
+            f"cp.async.cg.shared.global.L2::256B [to + {offset}], [from], 16, none;",
+        ]
+    _run(" ".join(text), "lrrrr", source, index, run, column, target, swizzled=4)
+
+
+def keep_rows(block: Ref, low: jax.Array, high: jax.Array) -> None:
+    """Sets the rows of a swizzled buffer outside [low, high) to zero."""
+    lines = block.shape[1] // DEPTH
+    text = [
+        ".reg .b32 row, line, at; .reg .pred p, used; mov.u32 at, %laneid; shr.u32 line, at, 3;",
+        f"setp.lt.u32 used, line, {lines}; and.b32 at, at, 7; mad.lo.u32 at, at, 16, $0;",
+        "mad.lo.u32 at, line, 1024, at; mov.u32 row, 0;",
+        "again: setp.lt.s32 p, row, $1; setp.ge.or.s32 p, row, $2, p; and.pred p, p, used;",
+        "@p st.shared.v4.b32 [at], {0, 0, 0, 0}; add.u32 row, row, 1; add.u32 at, at, 128;",
+        f"and.b32 line, row, 7; setp.eq.u32 p, line, 0; @p add.u32 at, at, {(lines - 1) * 1024};",
+        f"setp.lt.u32 p, row, {block.shape[0]}; @p bra again;",
+        "fence.proxy.async.shared::cta;",
+    ]
+    _run(" ".join(text), "rrr", block, low, high, swizzled=0)
+
+
+def open_signals(signals: Ref, arrivals: int) -> None:
+    """Signals are barriers for the instructions here, which cannot be given Pallas' own."""
+    init = [
+        f"mbarrier.init.shared.b64 [$0 + {8 * i}], {arrivals};" for i in range(signals.shape[0])
+    ]
+    _run(" ".join(init), "r", signals)
+
+
+def signal(signals: Ref, index: jax.Array) -> None:
+    """Arrives once all gathers that have started are done."""
+    _on_signal("cp.async.mbarrier.arrive.noinc.shared.b64 [at];", signals, index)
+
+
+def await_signal(signals: Ref, index: jax.Array, parity: jax.Array) -> None:
+    text = ".reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [at], $2; @!p bra again;"
+    _on_signal(text, signals, index, parity)
+
+
+def claim(
+    counter: Ref, numbers: Ref, signals: Ref, slot: jax.Array, parity: jax.Array, paired: bool
+) -> None:
+    """Does `numbers[slot] = counter++`, once for both blocks of a pair."""
+    text = [
+        ".reg .b32 who, block, number, at, signal; .reg .pred first, p;",
+        "mov.u32 who, %laneid; mov.u32 block, %cluster_ctarank; or.b32 who, who, block;",
+        "setp.eq.u32 first, who, 0; mad.lo.u32 at, $3, 4, $1; mad.lo.u32 signal, $3, 8, $2;",
+        "@first atom.relaxed.gpu.global.add.u32 number, [$0], 1;",
+        "@first st.shared.u32 [at], number;",
+    ]
+    if paired:
+        text += [
+            "mapa.shared::cluster.u32 at, at, 1; @first st.shared::cluster.u32 [at], number;",
+            "mapa.shared::cluster.u32 at, signal, 1;",
+            "@first mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at];",
+            "setp.eq.u32 p, block, 0; again:",
+            "@!p mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [signal], $4;",
+            "@!p bra again;",
+        ]
+    text.append("bar.warp.sync -1;")
+    _run(" ".join(text), "lrrrr", counter, numbers, signals, slot, parity)
+
+
+def _on_signal(text: str, signals: Ref, *scalars: jax.Array) -> None:
+    text = ".reg .b32 at; mad.lo.u32 at, $1, 8, $0;" + text
+    _run(text, "r" * (1 + len(scalars)), signals, *scalars)
+
+
+def _run(text: str, kinds: str, *operands: Any, swizzled: int | None = None) -> None:
+    """Each operand is an int32 scalar or a shared buffer (kind "r"), or a global one ("l")."""
+    scalar = plgpu.Layout.WG_SPLAT(())
+    types = [scalar if isinstance(x, jax.Array) else plgpu.RefType() for x in operands]
+    if swizzled is not None:
+        types[swizzled] = plgpu.RefType(memory.swizzle(DEPTH, operands[swizzled].dtype))
+
+    def register(operand: Any, kind: str) -> Any:
+        if not isinstance(operand, ir.Value):
+            return operand.registers.item()
+        address = ir.IntegerType.get_signless(64 if kind == "l" else 32)
+        return llvm.ptrtoint(address, utils.memref_ptr(operand))
+
+    @plgpu.inline_mgpu(arg_types=tuple(types))
+    def emit(_: Any, *values: Any) -> None:
+        registers, constraints = list(map(register, values, kinds)), ",".join([*kinds, "~{memory}"])
+        void = ir.Type.parse("!llvm.void")
+        llvm.inline_asm(void, registers, "{" + text + "}", constraints, has_side_effects=True)
+
+    emit(*operands)
