@@ -38,6 +38,9 @@ hypothesis.settings.load_profile("jax_ep")
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "gpu: runs kernels where there is a GPU; see scripts/test-gpu"
+    )
     config.addinivalue_line("markers", "large: needs a GPU with 20 GB free")
     config.addinivalue_line("markers", "soak: thousands of exchanges; slow on time-sliced ranks")
     config.addinivalue_line("markers", "once: proves little more on a second JAX version")

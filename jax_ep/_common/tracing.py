@@ -6,13 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ep._common import axes
-
-
-def vary_together(*arrays: jax.Array) -> list[jax.Array]:
-    """Makes all vary over the same manual axes, as shard_map's check wants."""
-    return axes.vary(list(arrays))
-
 
 def detached_if_empty(array: jax.Array) -> jax.Array:
     """XLA's partitioner fails, or crashes, on a shard_map whose empty inputs are in use."""

@@ -3,57 +3,89 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
+from jax_ep._common import checks
 from jax_ep._experts import activation as real_rows
 from jax_ep._experts import lora
 from jax_ep._experts.matmul import without_tails
+from jax_ep._experts.steps import bias_of_rows
 
 Params = Mapping[str, jax.Array]
 
 
 @dataclasses.dataclass(frozen=True)
 class FeedForward:
-    """Takes w_in [H, 2 or 1, F] and w_out [F, H], and perhaps b_in [2 or 1, F] and b_out [H]."""
+    """The built-in experts, for `moe`, which then runs them as fused kernels.
+
+    ```python
+    params = {"w_gate": w_gate, "w_up": w_up, "w_out": w_out}
+    y, stats = jax_ep.moe(x, ids, weights, jax_ep.FeedForward(), params, group=group, num_experts=E)
+    ```
+
+    Its parameters are a dict of these arrays, each with a first axis of experts. They are cast to
+    the tokens' dtype.
+
+    | Name | Shape | |
+    |---|---|---|
+    | `w_in` | [H, 2, F], the gate first; [H, 1, F] if not gated | |
+    | `w_gate`, `w_up` | [H, F] each | In place of `w_in` |
+    | `w_out` | [F, H] | |
+    | `b_in`, `b_out` | [2 or 1, F] and [H] | Optional |
+
+    Attributes:
+      activation: applied to the gate, or if there is none to the first matmul's result.
+      gated: True gives `activation(gate) * up`. A function of (gate, up) replaces that.
+      tensor_axis: the mesh axis that `param_specs` splits F over. Only one rank adds `b_out`.
+      hidden_names: what remat policies call the first matmul's result.
+    """
 
     activation: Callable[[jax.Array], jax.Array] = jax.nn.silu
     gated: bool | Callable[[jax.Array, jax.Array], jax.Array] = True
-    tensor_axis: str | None = None  # F is split over it, so results are partial sums.
-    hidden_names: tuple[str, ...] = ("jax_ep_hidden",)  # Of the first product, for remat policies.
+    tensor_axis: Any = None
+    hidden_names: tuple[str, ...] = ("jax_ep_hidden",)
 
-    def dense(self, params: Params, x: jax.Array) -> jax.Array:
+    def __post_init__(self) -> None:
+        if not callable(self.activation):
+            raise TypeError(
+                f"expected activation to be a function, found {type(self.activation).__name__}. "
+                "Pass one such as jax.nn.silu."
+            )
+        if not callable(self.gated):
+            checks.flag("gated", self.gated)
+        checks.instance("hidden_names", self.hidden_names, tuple, '("jax_ep_hidden",)')
+
+    def __call__(self, params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
+        """Runs one rank's experts on its rows, unfused. The tail may hold anything."""
+        params = self._prepared(params, rows)
+        matmul = functools.partial(without_tails, group_sizes=group_sizes)
+        h = jnp.hstack([matmul(rows, w) for w in first_matrices(params)])
+        h = lora.added(h, matmul, rows, params, "w_in")
+        if "b_in" in params:
+            h += bias_of_rows(jax.lax.collapse(params["b_in"], 1), group_sizes, len(rows))
+        h = real_rows.apply(self._activate, self._parts, self._named(h), group_sizes.sum())
+        y = lora.added(matmul(h, params["w_out"]), matmul, h, params, "w_out")
+        return y + bias_of_rows(params["b_out"], group_sizes, len(y)) if "b_out" in params else y
+
+    def _dense(self, params: Params, x: jax.Array) -> jax.Array:
         """For a shared expert, which has no biases."""
-        h = lora.project(jnp.matmul, x, params, "w_in")
+        h = lora.added(x @ jax.lax.collapse(params["w_in"], 1), jnp.matmul, x, params, "w_in")
 
         # Recomputed, so that the backward pass keeps h and none of its float32 intermediates.
         @jax.checkpoint
         def activate(h: jax.Array) -> jax.Array:
-            parts = jnp.split(h.astype(jnp.float32), self.parts, axis=-1)
+            parts = jnp.split(h.astype(jnp.float32), self._parts, axis=-1)
             return self._activate(*parts).astype(h.dtype)
 
-        return lora.project(jnp.matmul, activate(h), params, "w_out")
-
-    def __call__(self, params: Params, rows: jax.Array, group_sizes: jax.Array) -> jax.Array:
-        """With a leading axis of experts on each parameter. The tail may hold anything."""
-        matmul = functools.partial(without_tails, group_sizes=group_sizes)
-        h = lora.project(matmul, rows, params, "w_in")
-        if "b_in" in params:
-            h += _bias_of_rows(jax.lax.collapse(params["b_in"], 1), group_sizes, len(rows))
-        h = functools.reduce(checkpoint_name, self.hidden_names, h)
-        h = real_rows.apply(self._activate, self.parts, h, group_sizes.sum())
-        y = lora.project(matmul, h, params, "w_out")
-        if "b_out" in params:
-            bias = params["b_out"]
-            if self.tensor_axis is not None:
-                bias = jnp.where(jax.lax.axis_index(self.tensor_axis) == 0, bias, 0)
-            y += _bias_of_rows(bias, group_sizes, len(rows))
-        return y
+        h = activate(h)
+        return lora.added(h @ params["w_out"], jnp.matmul, h, params, "w_out")
 
     @property
-    def parts(self) -> int:
+    def _parts(self) -> int:
         return 2 if self.gated else 1
 
     def _activate(self, first: jax.Array, *up: jax.Array) -> jax.Array:
@@ -61,11 +93,44 @@ class FeedForward:
             return self.gated(first, *up)
         return self.activation(first) * up[0] if self.gated else self.activation(first)
 
+    def _named(self, hidden: jax.Array) -> jax.Array:
+        return functools.reduce(checkpoint_name, self.hidden_names, hidden)
 
-def _bias_of_rows(bias: jax.Array, group_sizes: jax.Array, rows: int) -> jax.Array:
-    """[L, N] -> [rows, N]. A matmul, whose gradient is summed in float32 and in a fixed order."""
-    index, ends = jnp.arange(rows)[:, None], jnp.cumsum(group_sizes)
-    member = (index >= ends - group_sizes) & (index < ends)
-    spread = jnp.dot(member.astype(bias.dtype), bias, precision="highest")
-    # The select keeps the tail's cotangent, which may be NaN, out of that sum.
-    return jnp.where(index < ends[-1], spread, 0)
+    def _prepared(self, params: Params, x: jax.Array) -> dict[str, jax.Array]:
+        self._check(params, x.shape[-1])
+        params = {name: array.astype(x.dtype) for name, array in params.items()}
+        if "b_out" in params and self.tensor_axis is not None:
+            first = jax.lax.axis_index(self.tensor_axis) == 0
+            params["b_out"] = jnp.where(first, params["b_out"], 0)
+        return params
+
+    def _check(self, params: Any, width: int) -> None:
+        names = set(params) if isinstance(params, Mapping) else set()
+        split = self._parts == 2 and "w_in" not in names
+        needed = {"w_gate", "w_up", "w_out"} if split else {"w_in", "w_out"}
+        factors = {name for pair in lora.FACTORS.values() for name in pair}
+        if not needed <= names <= needed | {"b_in", "b_out"} | factors:
+            first = "w_in (or w_gate and w_up)" if self.gated else "w_in"
+            raise ValueError(
+                f"FeedForward expected params to be a dict of {first}, w_out, and perhaps b_in and "
+                f"b_out; found {sorted(names) or type(params).__name__}. Rename them, or pass a "
+                "function of your own as the experts."
+            )
+        count, inner, out = (0, 0, 0, *params["w_out"].shape)[-3:]
+        shapes = {"w_in": (width, self._parts, inner), "w_gate": (width, inner)}
+        shapes |= {"w_up": (width, inner), "w_out": (inner, out)}
+        shapes |= {"b_in": (self._parts, inner), "b_out": (out,)}
+        for name in sorted(names - factors, reverse=True):
+            if params[name].shape != (count, *shapes[name]):
+                raise ValueError(
+                    f"FeedForward expected a rank's {name} of shape {(count, *shapes[name])}, for "
+                    f"tokens of width {width} and a w_out, [L, F, H], of {params['w_out'].shape}; "
+                    f"found {params[name].shape}. Reshape or transpose it."
+                )
+
+
+def first_matrices(params: Params) -> list[jax.Array]:
+    """[L, H, ·] matrices whose columns are the gate's, and then the up projection's."""
+    if "w_in" in params:
+        return [jax.lax.collapse(params["w_in"], 2)]
+    return [params["w_gate"], params["w_up"]]

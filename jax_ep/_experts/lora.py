@@ -8,17 +8,15 @@ import jax
 FACTORS = {"w_in": ("lora_in_a", "lora_in_b"), "w_out": ("lora_out_a", "lora_out_b")}
 
 
-def project(
+def added(
+    y: jax.Array,
     matmul: Callable[[jax.Array, jax.Array], jax.Array],
     x: jax.Array,
     params: Mapping[str, jax.Array],
     name: str,
 ) -> jax.Array:
-    """x times the matrix of that name, plus its low-rank term if `params` has one."""
-
-    def wide(w: jax.Array) -> jax.Array:
-        # Gate and up are one matmul, so that x is read once and its gradient is no sum.
-        return jax.lax.collapse(w, w.ndim - 2) if name == "w_in" else w
-
-    y, (a, b) = matmul(x, wide(params[name])), FACTORS[name]
-    return y + matmul(matmul(x, params[a]), wide(params[b])) if a in params else y
+    """y, which is x times the matrix of that name, plus its low-rank term if `params` has one."""
+    if FACTORS[name][0] not in params:
+        return y
+    a, b = (params[factor] for factor in FACTORS[name])
+    return y + matmul(matmul(x, a), jax.lax.collapse(b, b.ndim - 2) if name == "w_in" else b)

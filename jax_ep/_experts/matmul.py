@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jax_ep._common.tracing import detached_if_empty, vary_together
-from jax_ep._experts.primitives import Tail, product_p
+from jax_ep._common import axes
+from jax_ep._common.tracing import detached_if_empty
+from jax_ep._experts.primitives import Tail, outer_p, product_p
 
 _FLOATS = ("bfloat16", "float16", "float32", "float64")
 
@@ -52,38 +53,48 @@ def grouped_matmul(
         `[N, B]`.
     """
     tail = Tail.ZERO if zero_tail else Tail.ZERO_IN_GRADIENTS
-    return _multiply(rows, w, group_sizes, preferred_element_type, precision, tail)
-
-
-def without_tails(rows: jax.Array, w: jax.Array, group_sizes: jax.Array) -> jax.Array:
-    """Leaves the tail of the rows' gradient unspecified too. For rows that `dispatch` laid out."""
-    return _multiply(rows, w, group_sizes, None, None, Tail.UNSPECIFIED)
-
-
-def _multiply(
-    rows: ArrayLike,
-    w: ArrayLike,
-    group_sizes: ArrayLike,
-    preferred_element_type: DTypeLike | None,
-    precision: lax.PrecisionLike,
-    tail: Tail,
-) -> jax.Array:
     rows = _as_array("rows", rows)
     w = _as_array("w", w)
     group_sizes = _as_array("group_sizes", group_sizes)
     _check_shapes(rows, w, group_sizes)
     dtype = _result_dtype(rows, w, group_sizes, preferred_element_type)
-    if precision is None:
-        # The products are traced at lowering, when a `default_matmul_precision` block has ended.
-        precision = jax.config.values["jax_default_matmul_precision"]
+    precision = default_precision() if precision is None else precision
     # Lets JAX reject a bad precision here, where the traceback shows the caller.
     jax.eval_shape(lambda: lax.dot(jnp.ones(1), jnp.ones(1), precision=precision))
 
     # The transpose of this sums a replicated w's gradient.
-    rows, w, group_sizes = vary_together(detached_if_empty(rows), w, group_sizes.astype(jnp.int32))
+    rows, w, group_sizes = axes.vary((detached_if_empty(rows), w, group_sizes.astype(jnp.int32)))
     return _product(
         rows, w, group_sizes, dtype=dtype, precision=precision, transposed=False, tail=tail
     )
+
+
+def without_tails(
+    rows: jax.Array,
+    w: jax.Array,
+    group_sizes: jax.Array,
+    transposed: bool = False,
+    dtype: DTypeLike | None = None,
+) -> jax.Array:
+    """Leaves the tail of the rows' gradient unspecified too. For rows that `dispatch` laid out."""
+    return _product(
+        *axes.vary((rows, w, group_sizes.astype(jnp.int32))),
+        dtype=jnp.dtype(dtype or rows.dtype),
+        precision=default_precision(),
+        transposed=transposed,
+        tail=Tail.UNSPECIFIED,
+    )
+
+
+def outer_product(left: jax.Array, right: jax.Array, group_sizes: jax.Array) -> jax.Array:
+    """`left.T @ right` over the rows of each group."""
+    operands = axes.vary((left, right, group_sizes))
+    return outer_p.bind(*operands, dtype=left.dtype, precision=default_precision())
+
+
+def default_precision() -> Any:
+    """The products are traced at lowering, when a `default_matmul_precision` block has ended."""
+    return jax.config.values["jax_default_matmul_precision"]
 
 
 def _as_array(name: str, value: Any) -> jax.Array:

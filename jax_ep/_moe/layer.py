@@ -172,7 +172,7 @@ def _activation_text(experts: FeedForward) -> str | None:
 
     It is the caller's function, and may read a value that has changed since the last call.
     """
-    activate, parts = experts._activate, [jax.ShapeDtypeStruct((1, 1), "f4")] * experts.parts
+    activate, parts = experts._activate, [jax.ShapeDtypeStruct((1, 1), "f4")] * experts._parts
     try:
         hash(experts)
         # A new function each time, or JAX would answer from its cache.

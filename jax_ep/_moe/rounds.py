@@ -15,6 +15,9 @@ from jax_ep._exchange.overlap import overlap
 from jax_ep._exchange.payload import PerSlot
 from jax_ep._exchange.plan import Plan
 from jax_ep._exchange.spec import experts_per_rank, resolve_capacity, worst_case_rows
+from jax_ep._experts.feed_forward import FeedForward
+from jax_ep._experts.fused import Fused
+from jax_ep._moe import fused_round
 from jax_ep._moe.options import MoEOptions
 from jax_ep._runtime.group import Group
 
@@ -24,8 +27,8 @@ Experts = Callable[[Any, Any, jax.Array], jax.Array]
 _DEFAULT_FACTOR = 1.75
 # Few tokens are seldom balanced, and this many rows cost less than asking whether any are left.
 _FEW_ROWS = 4096
-# The matmul kernels copy rows that do not come in whole tiles.
-_TILE = 128
+# The default factor is this much above that load: one part in so many.
+_SPARE_SHARE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +42,22 @@ class Round:
     alignment: int = 1
     zero_tail: bool = False
     unique_ids: bool = False
+    fused: Fused | None = None
+
+    def fusing(self, x: jax.Array, params: Any) -> tuple["Round", Any]:
+        """This round and its parameters, for the fused experts if those can run it.
+
+        All of a layer's rounds must decide alike, or a token's bits would depend on its round.
+        """
+        network = self.experts
+        if not isinstance(network, FeedForward) or self.alignment > 1:
+            return self, params
+        if self.options.weights_first or len(self.micro_batches(len(x))) > 1:
+            return self, params
+        prepared, devices = network._prepared(params, x), self.group._topology.devices
+        on_gpu = (devices[0].platform if devices else jax.default_backend()) == "gpu"
+        fused = Fused.of(network, x, prepared, on_gpu)
+        return dataclasses.replace(self, fused=fused), prepared if fused else params
 
     def micro_batches(self, tokens: int) -> list[int]:
         """The tokens in each part of the first round."""
@@ -49,8 +68,12 @@ class Round:
         return [tokens // 2, tokens - tokens // 2] if wanted and tokens > 1 else [tokens]
 
     def worst_case(self, tokens: int, slots: int) -> int:
+        return self._rows(tokens, slots, math.inf)
+
+    def _rows(self, tokens: int, slots: int, factor: float) -> int:
         return resolve_capacity(
             None,
+            capacity_factor=factor,
             num_ranks=self.group.size,
             tokens=tokens,
             slots=slots,
@@ -64,13 +87,7 @@ class Round:
         if factor is None:
             bounded = self.options.dropless and worst > _FEW_ROWS
             factor = _DEFAULT_FACTOR if bounded else math.inf
-        if factor == math.inf:
-            return worst
-        local = experts_per_rank(self.num_experts, self.group.size)
-        rows = math.ceil(factor * self.group.size * tokens * slots * local / self.num_experts)
-        if rows > _FEW_ROWS:
-            rows += -rows % _TILE
-        return min(worst, worst_case_rows(rows, 1, local, self.alignment))
+        return self._rows(tokens, slots, factor)
 
     def run(
         self,
@@ -87,12 +104,34 @@ class Round:
         """
         if len(capacities) == 2:
             y, kept = self._overlapped(capacities, ids, x, weights, params, beside)
+        elif self.fused is not None:
+            way, kept = self._way(ids, capacities[0], self.fused.alignment)
+            y = fused_round.run(self.fused, self.options, way, x, weights, params)
+            y = y if beside is None else y + beside()
         else:
             payload, fp8 = self._payload(x, weights), self.options.fp8
             rows, plan = dispatch(payload, ids, fp8=fp8, **self._planning(capacities[0]))
             y, kept = self._receive(self._compute(rows, plan, params), plan, weights), plan.kept
             y = y if beside is None else y + beside()
         return y, jnp.where(kept, -1, ids)
+
+    def _way(self, ids: jax.Array, capacity: int, alignment: int) -> tuple[Any, jax.Array]:
+        """How the fused experts get their rows, in padded groups, and which slots are kept."""
+        options, whole = self.options, capacity >= self.worst_case(*ids.shape)
+        if self.group.size == 1 and whole and not options.precise and options.fp8 is None:
+            return fused_round.InPlace.of(ids, self.num_experts, alignment), ids >= 0
+        local = experts_per_rank(self.num_experts, self.group.size)
+        if whole:
+            local = min(local, self.group.size * ids.size)
+        elif options.capacity_factor is None:
+            # The default capacity has room for some of the padding.
+            capacity -= min(capacity // _SPARE_SHARE, local * (alignment - 1))
+        elif alignment > 1:
+            # The slots that a given capacity keeps must not depend on the device.
+            ids = jnp.where(make_plan(ids, **self._planning(capacity)).kept, ids, -1)
+        rows = worst_case_rows(capacity, 1, local, alignment)
+        plan = make_plan(ids, **self._planning(rows) | {"alignment": alignment, "zero_tail": False})
+        return fused_round.Exchanged(plan), plan.kept
 
     def _overlapped(
         self,

@@ -68,6 +68,7 @@ def run_rounds(
         ids = placement.route(ids, group=group)
         params = arguments.replicated(params, specs, placement, group)
         one_round = dataclasses.replace(one_round, num_experts=placement.num_replicas)
+    one_round, params = one_round.fusing(x, params)
     routed = _axes.varying(ids)
     ids = _axes.vary(ids, _axes.varying(x))
 
@@ -137,6 +138,6 @@ def _worst_case_is_cheap(
     experts = one_round.experts
     if one_round.options.capacity_factor is not None or not isinstance(experts, FeedForward):
         return False
-    width = x.shape[1] + experts.parts * params["w_out"].shape[1]
+    width = x.shape[1] + experts._parts * params["w_out"].shape[1]
     rows = sum(one_round.worst_case(*shape) - one_round.capacity(*shape) for shape in shapes)
     return rows * width * x.dtype.itemsize <= _SPARE_BYTES

@@ -5,12 +5,16 @@ import functools
 import jax
 import jax.numpy as jnp
 
+# Up to this many passes over the values take a GPU less time than its sort.
+_MOST_PASSES = 16
+
 
 def top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """The k largest along the last axis, and their int32 indices. Ties go to the lower index."""
     # Sorting puts -0.0 below 0.0.
     values = jnp.where(values == 0, 0, values)
-    if _arrays_are_whole():
+    on_gpu = jax.default_backend() == "gpu" and k <= _MOST_PASSES
+    if _arrays_are_whole() and not on_gpu:
         return jax.lax.top_k(values, k)
 
     # On an array that may be split, XLA would gather every device's tokens for top_k.
@@ -18,7 +22,8 @@ def top_k(values: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
         index = left.argmax(-1).astype(jnp.int32)
         return jnp.where(one_hot(index, left.shape[-1]), -jnp.inf, left), (left.max(-1), index)
 
-    _, (best, ids) = jax.lax.scan(take_best, values.clip(jnp.finfo(values.dtype).min), length=k)
+    values = values.clip(jnp.finfo(values.dtype).min)
+    _, (best, ids) = jax.lax.scan(take_best, values, length=k, unroll=on_gpu)
     return jnp.moveaxis(best, 0, -1), jnp.moveaxis(ids, 0, -1)
 
 

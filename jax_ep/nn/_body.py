@@ -10,6 +10,7 @@ from jax.tree_util import Partial
 from jax_ep._common.axes import Axes
 from jax_ep._experts.feed_forward import FeedForward
 from jax_ep._moe.layer import Routed
+from jax_ep._moe.logits import project
 from jax_ep._moe.router import Router, Routing
 from jax_ep._moe.schedule import MoEStats
 
@@ -76,7 +77,7 @@ class Body:
             ids, weights = given
             valid = real & (ids >= 0) & (ids < self.num_experts)
             return Routing(jnp.where(valid, ids, -1), jnp.where(valid, weights, 0)), None
-        logits = _exact_dot(x, params["router_kernel"])
+        logits = project(x, params["router_kernel"])
         if "router_bias" in params:
             logits += params["router_bias"][None].astype(jnp.float32)
         bias = params["selection_bias"].astype(jnp.float32) if "selection_bias" in params else None
@@ -85,11 +86,5 @@ class Body:
 
     def _shared(self, params: Any, gate: jax.Array | None, x: jax.Array) -> jax.Array:
         with jax.named_scope("shared_expert"):
-            y = self.network.dense(params, x)
-            return y if gate is None else y * jax.nn.sigmoid(_exact_dot(x, gate)).astype(y.dtype)
-
-
-def _exact_dot(x: jax.Array, kernel: jax.Array) -> jax.Array:
-    """In float32 proper: a GPU's default rounds operands to ten bits, which flips close choices."""
-    with jax.numpy_dtype_promotion("standard"):
-        return jnp.dot(x, kernel, precision="highest", preferred_element_type=jnp.float32)
+            y = self.network._dense(params, x)
+            return y if gate is None else y * jax.nn.sigmoid(project(x, gate)).astype(y.dtype)

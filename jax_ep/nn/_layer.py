@@ -143,7 +143,7 @@ class MoE(nnx.Module):
             group, kernel_init, param_dtype, tensor_axis, fsdp_axis, shared_fsdp_axis or fsdp_axis
         )
 
-        parts = self._network.parts
+        parts = self._network._parts
         self.router_kernel = factory.param("router_kernel", (hidden, num_experts), rngs.params())
         self.experts = Weights(factory, (width, parts, intermediate), num_experts, use_bias, rngs)
         if use_bias:

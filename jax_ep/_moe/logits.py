@@ -1,0 +1,49 @@
+"""The router's product, exact to float32.
+
+A GPU's default rounds float32 operands to ten bits, which flips close choices, and its highest
+precision is many times slower than its tensor cores. But those multiply bfloat16 exactly.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jax_ep._common import axes, custom_backward
+
+
+def project(x: jax.Array, kernel: jax.Array) -> jax.Array:
+    """[T, H] times [H, E], in float32."""
+    if x.dtype == jnp.bfloat16 and kernel.dtype in (jnp.bfloat16, jnp.float32):
+        return custom_backward.call(_forward, _backward, {}, (), axes.vary((x, kernel)))
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.dot(x, kernel, precision="highest", preferred_element_type=jnp.float32)
+
+
+def _forward(_: Any, inputs: Any, keep: bool) -> tuple[jax.Array, None]:
+    x, kernel = inputs
+    return _times(x, kernel, 1 if kernel.dtype == x.dtype else 3), None
+
+
+def _backward(_: Any, inputs: Any, residuals: None, cotangent: jax.Array) -> Any:
+    """A gradient in bfloat16 gains nothing from a second term."""
+    x, kernel = inputs
+    return (
+        lambda: cotangent.astype(x.dtype) @ kernel.astype(x.dtype).T,
+        lambda: _times(x.T, cotangent, 1 if kernel.dtype == x.dtype else 2).astype(kernel.dtype),
+    )
+
+
+def _times(narrow: jax.Array, wide: jax.Array, count: int) -> jax.Array:
+    """Takes `wide` as a sum of bfloat16 terms, of which three hold all of float32's bits."""
+    terms = []
+    for _ in range(count - 1):
+        # Not astype, which XLA may undo.
+        terms.append(lax.reduce_precision(wide, exponent_bits=8, mantissa_bits=7))
+        wide -= terms[-1]
+    joined = jnp.hstack([*terms, wide]).astype(narrow.dtype)
+    *larger, total = jnp.split(
+        jnp.dot(narrow, joined, preferred_element_type=jnp.float32), count, 1
+    )
+    return sum(reversed(larger), total)
