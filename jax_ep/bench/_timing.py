@@ -56,3 +56,11 @@ def copy_rate() -> float:
         target.block_until_ready()
         rates.append(2 * size * copies / (time.perf_counter() - start))
     return float(np.median(rates))
+
+
+def dense_rate(dtype: Any) -> float:
+    """Operations per second in a large product of random matrices, kept up as long as a call is."""
+    size = 512 if jax.default_backend() == "cpu" else 8192
+    matrix = jax.random.normal(jax.random.key(0), (size, size), dtype)
+    product = jax.jit(lambda a: a @ a)
+    return 2 * size**3 / float(np.median(sample(lambda: product(matrix), _MOST_CALLS)))

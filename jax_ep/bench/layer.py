@@ -1,25 +1,30 @@
-"""Checks and times the whole layer, forward plus backward, and gives its temporary memory."""
+"""Checks and times `nn.MoE`, forward plus backward, beside its limit, and gives its memory."""
 
 import argparse
-import concurrent.futures
 import contextlib
+import dataclasses
 import functools
 import math
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+import jax_ep
 from jax_ep import launch
-from jax_ep.bench import _flags, _layers, _timing
+from jax_ep.bench import _flags, _layers, _output, _timing
 from jax_ep.bench._case import Case
+from jax_ep.bench._layers import Layer, Model
+from jax_ep.bench._output import Record
 from jax_ep.bench._ranks import Ranks, smallest
-from jax_ep.bench._routing import InputError
+from jax_ep.bench._routing import InputError, Routing
 from jax_ep.models.families import MODELS
 
+_OTHERS = ("plain", "total-skew", "worst-case")
 _RESULT_BYTES = 8 * 2**30  # of the calls that are queued at once
 
 
@@ -37,7 +42,12 @@ def _parser() -> argparse.ArgumentParser:
     add("--tokens", nargs="+", type=positive, metavar="T", help="tokens per rank")
     add("--ranks", type=positive, metavar="R", help="default: one per device, or 8 on one device")
     add("--dtype", choices=_flags._DTYPES, default="bf16")
-    add("--routing", default="uniform", metavar="uniform|skewed|FILE.npz")
+    add(
+        "--routing",
+        default="uniform",
+        metavar="uniform|skewed|FILE.npz",
+        help="uniform is the router's own choice; the others are replayed",
+    )
     add("--layer", type=int, help="the layer of the routing file (default: 0)")
     add("--capacity-factor", type=float, metavar="C", help="default: the layer's")
     add(
@@ -47,67 +57,91 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--sms", type=positive, metavar="N", help="those groups' sms")
     add("--trace", metavar="DIR", help="writes a profile of each row to DIR/NAME")
+    add("--beside", nargs="*", choices=_OTHERS, default=_OTHERS, help="other rows (default: all)")
+    add("--stack", type=positive, metavar="N", help="also times N layers in one program")
+    _output.add_flag(parser)
     return parser
 
 
-def _compile(case: Case, ranks: Ranks, groups: Any, factor: float | None, inputs: Any) -> Any:
-    layers = {
-        "plain": _layers.plain(case, ranks),
-        **{name: _layers.library(case, group, factor) for name, group in groups.items()},
-        "worst": _layers.library(case, groups["layer"], math.inf),
-        "dense": _layers.first_expert,
-    }
-    lowered = [ranks.jit(_layers.step(layer)).lower(*inputs) for layer in layers.values()]
-    # Processes autotune together, so they must compile in one order.
-    with concurrent.futures.ThreadPoolExecutor(None if jax.process_count() == 1 else 1) as pool:
-        return dict(zip(layers, pool.map(lambda one: one.compile(), lowered), strict=True))
+def _model(args: argparse.Namespace, case: Case, ranks: Ranks) -> Model:
+    known = MODELS.get(case.model or "")
+    network = jax_ep.FeedForward(*([known.activation, known.gated] if known else []))
+    width = args.intermediate or (known.intermediate if known else max(case.hidden // 2, 1))
+    return Model(case, ranks, network, width, args.shared or 0, bool(known and known.use_bias))
 
 
-def _measure(
-    args: argparse.Namespace, case: Case, ranks: Ranks, groups: Any, show: Callable[[str], None]
-) -> bool:
-    """Prints a case's table, and returns whether all results were right."""
-    usual = MODELS[case.model].intermediate if case.model else max(case.hidden // 2, 1)
-    width = args.intermediate or usual
-    balanced = _layers.inputs(case, ranks, width, args.shared or 0)
-    skewed = balanced[0], ranks.put(np.zeros_like(case.routing.expert_ids)), *balanced[2:]
-    programs = _compile(case, ranks, groups, args.capacity_factor, balanced)
-    loads = case.traffic.sum(0)
-    show(
-        f"\nR={case.ranks} T={case.tokens} H={case.hidden} E={case.experts} K={case.slots} "
-        f"F={width} {case.dtype}; the fullest rank has {loads.max() / loads.mean():.2f}x the mean"
-        f"\n{'':12}{'ms':>9}{'vs plain':>10}{'rounds':>8}{'error':>9}{'temp MiB':>10}"
-    )
-    memory = {name: p.memory_analysis().temp_size_in_bytes for name, p in programs.items()}
-    room = max(1, _RESULT_BYTES // programs["plain"].memory_analysis().output_size_in_bytes)
-    # Sums are rounded at other points, and a GPU multiplies float32 with ten bits by default.
-    limit = 4 * max(float(jnp.finfo(case.dtype).eps), 2**-10)
-    rows = [(name, name, balanced, "plain") for name in ("plain", *groups)]
-    times, right = {}, True
-    for label, name, inputs, reference in [*rows, ("total-skew", "layer", skewed, "dense")]:
-        call = functools.partial(programs[name], *inputs)
-        results, rounds = call()
-        error = float(_layers.error(results, programs[reference](*inputs)[0]))
-        del results
-        times[label] = float(np.median(_timing.sample(call, room)))
-        for group in groups.values():
-            group.check()
-        ratio = f"{times['plain'] / times[label]:.2f}x" if reference == "plain" else ""
-        checked = "" if name == reference else f"{error:.1e}"
-        show(
-            f"{label:12}{times[label] * 1e3:9.2f}{ratio:>10}{ranks.get(rounds).max():8}"
-            f"{checked:>9}{memory[name] / 2**20:10.0f}{'' if error <= limit else '  WRONG'}"
-        )
-        right &= error <= limit
+def _rows(args: argparse.Namespace, model: Model, groups: Any) -> Iterator[Record]:
+    """Measures the layer, and then what is beside it. One program is compiled at a time."""
+    case, ranks, inputs = model.case, model.ranks, model.inputs()
+    given = None if args.routing == "uniform" else ranks.put(case.routing.expert_ids)
+    layer = model.library(groups["layer"], args.capacity_factor)
+
+    def measure(name: str, layer: Layer, ids: Any, right: Any, inputs: Any = inputs) -> Any:
+        start = time.perf_counter()
+        program = _layers.step(layer).lower(ids, *inputs).compile()
+        compiling, memory = time.perf_counter() - start, program.memory_analysis()
+        call = functools.partial(program, ids, *inputs)
+        room = max(1, _RESULT_BYTES // memory.output_size_in_bytes)
+        seconds = float(np.median(_timing.sample(call, room)))
         if args.trace:
-            with jax.profiler.trace(f"{args.trace}/{label}"):
+            with jax.profiler.trace(f"{args.trace}/{name}"):
                 for _ in range(3):
                     jax.block_until_ready(call())
-    show(
-        f"The layer needs {memory['layer'] / memory['worst']:.2f} of the temporary memory of one "
-        f"with the worst case's capacity, {memory['worst'] / 2**20:.0f} MiB."
+        results, (chosen, rounds) = call()
+        for group in groups.values():
+            group.check()
+        row = {"name": name, "ms": seconds * 1e3, "rounds": int(rounds), "compile_s": compiling}
+        error = None if right is None else float(_layers.error(results, right))
+        return (
+            row | {"error": error, "temp_mib": memory.temp_size_in_bytes / 2**20},
+            results,
+            chosen,
+        )
+
+    row, results, chosen = measure("layer", layer, given, None)
+    yield row | {"saved": _layers.saved_bytes(layer, given, *inputs[1:]) / model.least_saved}
+    if "plain" in args.beside:
+        routing = Routing(ranks.get(chosen), case.routing.weights)
+        plain = model.plain(dataclasses.replace(case, routing=routing))
+        yield measure("plain", plain, chosen, results)[0]
+    for name in sorted(groups.keys() - {"layer"}):
+        yield measure(name, model.library(groups[name], args.capacity_factor), given, results)[0]
+    if "worst-case" in args.beside:
+        yield measure("worst-case", model.library(groups["layer"], math.inf), given, results)[0]
+    del results
+    if "total-skew" in args.beside:
+        first = ranks.put(np.indices(chosen.shape, np.int32)[-1])
+        right, _ = _layers.step(model.first_experts)(first, *inputs)
+        yield measure("total-skew", layer, first, right)[0]
+    if args.stack:
+        each = [model.inputs(seed=100 * i)[2] for i in range(args.stack)]
+        yield measure("stack", _layers.stacked(layer), given, None, (*inputs[:2], each))[0]
+
+
+def _report(args: argparse.Namespace, model: Model, groups: Any, out: _output.Output) -> Record:
+    case, rows = model.case, []
+    shape = {"ranks": case.ranks, "tokens": case.tokens, "hidden": case.hidden}
+    shape |= {"experts": case.experts, "slots": case.slots, "intermediate": model.intermediate}
+    out.show("\nR={} T={} H={} E={} K={} F={} ".format(*shape.values()) + str(case.dtype))
+    rate = _timing.dense_rate(case.dtype)
+    limit = model.operations * model.ranks.sharing() / case.ranks / rate * 1e3
+    out.show(f"The limit is {limit:.2f} ms, at a dense product's {rate / 1e12:.3g} TFLOP/s.")
+    out.show(
+        f"{'':12}{'ms':>9}{'x limit':>9}{'rounds':>8}{'error':>9}{'temp MiB':>10}{'compile s':>11}"
     )
-    return right
+    # Sums are rounded at other points, and a GPU multiplies float32 with ten bits by default.
+    tolerance = 4 * max(float(jnp.finfo(case.dtype).eps), 2**-10)
+    for row in _rows(args, model, groups):
+        row["over_limit"] = row["ms"] / limit / (args.stack if row["name"] == "stack" else 1)
+        row["right"] = row["error"] is None or row["error"] <= tolerance
+        error = "" if row["error"] is None else f"{row['error']:.1e}"
+        out.show(
+            f"{row['name']:12}{row['ms']:9.2f}{row['over_limit']:9.2f}{row['rounds']:8}{error:>9}"
+            f"{row['temp_mib']:10.0f}{row['compile_s']:11.1f}{'' if row['right'] else '  WRONG'}"
+        )
+        rows.append(row)
+    out.show(f"The backward pass keeps {rows[0]['saved']:.2f} times x and the first product.")
+    return shape | {"dtype": str(case.dtype), "limit_ms": limit, "rows": rows}
 
 
 def _run(args: argparse.Namespace) -> int:
@@ -119,21 +153,21 @@ def _run(args: argparse.Namespace) -> int:
     launch.initialize()
     ranks = Ranks(_flags.rank_count(args, recorded))
     cases = _flags.cases(args, recorded, ranks.count)
-
-    def show(text: str) -> None:
-        if jax.process_index() == 0:
-            print(text, flush=True)
-
+    out = _output.Output(args, leader=jax.process_index() == 0)
     with contextlib.ExitStack() as stack:
         groups = {"layer": stack.enter_context(ranks.group())}
         if args.overlap:
             beside = stack.enter_context(ranks.group(overlap=True, sms=args.sms))
             sms = beside._heaps and beside._heaps.sms
             groups |= {"same-sms": stack.enter_context(ranks.group(sms=sms)), "overlap": beside}
-        show(f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {groups['layer']}")
-        right = [_measure(args, case, ranks, groups, show) for case in cases]
+        timed = "nn.MoE" if _layers.HAS_FLAX else "moe and Router, since Flax is not installed"
+        out.show(
+            f"{jax.devices()[0].device_kind}, jax {jax.__version__}, {groups['layer']}, {timed}"
+        )
+        reports = [_report(args, _model(args, case, ranks), groups, out) for case in cases]
+    out.finish({**_output.machine(), "cases": reports})
     smallest(0)  # a barrier: no process may fail, and so end the job, before the report is out
-    return 0 if all(right) else 1
+    return 0 if all(row["right"] for report in reports for row in report["rows"]) else 1
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -1,5 +1,7 @@
 """The layer's benchmark runs, and notices wrong results."""
 
+import json
+
 import numpy as np
 import pytest
 
@@ -9,11 +11,23 @@ from jax_ep.bench import _layers, layer
 @pytest.mark.once
 def test_every_row_is_checked(capsys):
     flags = "--ranks 2 --tokens 8 --hidden 8 --experts 4 --slots 2 --shared 4 --dtype f32"
-    assert layer.main([*flags.split(), "--capacity-factor", "1.5"]) == 0
-    rows = {line.split()[0]: line.split() for line in capsys.readouterr().out.splitlines() if line}
+    assert layer.main([*flags.split(), "--capacity-factor", "1.5", "--stack", "2", "--json"]) == 0
+    (case,) = json.loads(capsys.readouterr().out)["cases"]
+    rows = {row["name"]: row for row in case["rows"]}
+    assert list(rows) == ["layer", "plain", "worst-case", "total-skew", "stack"]
     # All 32 slots go to one rank, which has 24 rows in the first round.
-    assert (rows["layer"][3], rows["total-skew"][2]) == ("1", "2")
-    assert float(rows["layer"][4]) < 4e-3 and float(rows["total-skew"][3]) < 4e-3
+    assert (rows["layer"]["rounds"], rows["total-skew"]["rounds"]) == (1, 2)
+    assert all(rows[name]["error"] < 4e-3 for name in ("plain", "worst-case", "total-skew"))
+    assert rows["layer"]["over_limit"] == pytest.approx(rows["layer"]["ms"] / case["limit_ms"])
+    assert rows["layer"]["saved"] > 1
+
+
+@pytest.mark.once
+def test_without_flax_it_says_what_it_times(capsys, monkeypatch):
+    monkeypatch.setattr(_layers, "HAS_FLAX", False)
+    flags = "--model gpt-oss --ranks 1 --tokens 8 --hidden 8 --experts 4 --intermediate 4"
+    assert layer.main([*flags.split(), "--beside", "total-skew"]) == 0
+    assert "since Flax is not installed" in capsys.readouterr().out
 
 
 def test_one_wrong_value_is_an_error():
