@@ -47,6 +47,15 @@ def choice(name: str, value: Any, choices: Sequence[str]) -> str:
     return value
 
 
+def static_shape(name: str, shape: Sequence[Any]) -> None:
+    if any(map(jax.export.is_symbolic_dim, shape)):
+        raise TypeError(
+            f"expected {name} to have a static shape, found the symbolic {tuple(shape)}. The "
+            "number of tokens sets the capacity, so it must be static: export once for each size, "
+            "and pad with masked tokens."
+        )
+
+
 def matrix(name: str, value: Any, dims: str) -> Any:
     """Returns a two-dimensional array; `dims` names its dimensions."""
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
@@ -59,6 +68,7 @@ def matrix(name: str, value: Any, dims: str) -> Any:
             f"expected {name} of shape {dims} on each rank, found {tuple(value.shape)}. "
             "Reshape it to two dimensions, with batch and sequence merged into the first."
         )
+    static_shape(name, value.shape)
     return value
 
 

@@ -43,6 +43,10 @@ def axes_used(jaxpr: Any) -> set[Any]:
     return {effect.name for effect in jaxpr.effects if isinstance(effect, NamedAxisEffect)}
 
 
+def is_pure(eqn: Any) -> bool:
+    return all(isinstance(effect, NamedAxisEffect) for effect in eqn.effects)
+
+
 def keep_alive(lowering: Any, value: Any) -> None:
     """Makes the executable hold `value`. `lowering` is a lowering rule's context."""
     lowering.module_context.add_keepalive(value)
@@ -57,6 +61,17 @@ def on_side_stream(function: Callable[..., Any]) -> Callable[..., Any]:
     from jax.experimental.scheduling_groups import xla_metadata_call
 
     return xla_metadata_call(function, _xla_stream_annotation="1", inlineable="false")
+
+
+def dce_jaxpr(
+    jaxpr: Any, used: Sequence[bool], kept: Sequence[bool] | bool = False
+) -> tuple[Any, list[bool]]:
+    """The part of a jaxpr that gives the used results, and which inputs it reads or has `kept`."""
+    return partial_eval.dce_jaxpr(jaxpr, used, instantiate=kept)
+
+
+def has_dce(primitive: Primitive) -> bool:
+    return primitive in partial_eval.dce_rules
 
 
 def register_dce(primitive: Primitive, rule: Callable[[list[bool], Any], Any]) -> None:

@@ -31,7 +31,8 @@ def dispatch_layout(expert_ids: ArrayLike, num_experts: int, num_ranks: int) -> 
     num_ranks = checks.integer("num_ranks", num_ranks, 1)
     valid = (ids >= 0) & (ids < num_experts)
     ranks = jnp.where(valid, ids // experts_per_rank(num_experts, num_ranks), -1)
-    token_in_rank = (ranks[:, :, None] == jnp.arange(num_ranks)).any(axis=1)
+    every = jnp.arange(num_ranks, dtype=jnp.int32)[None, None]
+    token_in_rank = (ranks[:, :, None] == every).any(axis=1)
     per_expert = jnp.zeros(num_experts, jnp.int32)
     per_expert = per_expert.at[jnp.where(valid, ids, num_experts)].add(1, mode="drop")
     return DispatchLayout(token_in_rank, token_in_rank.sum(axis=0, dtype=jnp.int32), per_expert)

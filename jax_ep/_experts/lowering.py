@@ -17,7 +17,12 @@ def without_variance(
 ) -> Any:
     """Lowers `function`. Variance was checked in tracing, and Pallas does not track it."""
     plain = [ShapedArray(x.shape, x.dtype, sharding=x.sharding) for x in ctx.avals_in]
-    with compat.without_vma_check():
+    # The caller's promotion flags are for the caller's code, which has been traced by now.
+    with (
+        compat.without_vma_check(),
+        jax.numpy_rank_promotion("allow"),
+        jax.numpy_dtype_promotion("standard"),
+    ):
         rule = mlir.lower_fun(function, multiple_results=multiple_results)
         return rule(ctx.replace(avals_in=plain), *operands)
 

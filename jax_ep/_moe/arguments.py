@@ -28,6 +28,7 @@ def activations(x: Any) -> jax.Array:
             f"expected x of shape [..., H] with H >= 1, found {array.shape}. "
             "Pass tokens with their channels last."
         )
+    checks.static_shape("x", array.shape)
     return array
 
 

@@ -58,7 +58,7 @@ def run(
         """The step with its tracers moved to `arrays`, their places, and its collectives' axes."""
         traced = jax.make_jaxpr(lambda i, a: step(i, *jax.tree.unflatten(tree, a)))(ids, leaves)
         jaxpr, constants = traced.jaxpr, list(traced.consts)
-        axes = {e.name for e in jaxpr.effects if isinstance(e, compat.NamedAxisEffect)}
+        axes = compat.axes_used(jaxpr)
         moved = {}
         for i, constant in enumerate(constants):
             if isinstance(constant, jax.core.Tracer):

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import ClosedJaxpr, Primitive, primitives
-from jax.interpreters import ad, batching, mlir, partial_eval
+from jax.interpreters import ad, batching, mlir
 
 from jax_ep._common import compat
 
@@ -19,7 +19,7 @@ _loop_p.multiple_results = True
 
 
 def while_loop(cond: Callable[[Any], Any], body: Callable[[Any], Any], state: Any) -> Any:
-    if _while_p in partial_eval.dce_rules:
+    if compat.has_dce(_while_p):
         return jax.lax.while_loop(cond, body, state)
     return _with_stand_in(lambda state: jax.lax.while_loop(cond, body, state), state)
 
@@ -28,8 +28,8 @@ def _with_stand_in(function: Callable[[Any], Any], operands: Any) -> Any:
     traced, results = jax.make_jaxpr(function, return_shape=True)(operands)
 
     def replaced(eqn: Any) -> Any:
-        pure = all(isinstance(effect, compat.NamedAxisEffect) for effect in eqn.effects)
-        return eqn.replace(primitive=_loop_p) if eqn.primitive is _while_p and pure else eqn
+        prunable = eqn.primitive is _while_p and compat.is_pure(eqn)
+        return eqn.replace(primitive=_loop_p) if prunable else eqn
 
     jaxpr = traced.jaxpr.replace(eqns=list(map(replaced, traced.jaxpr.eqns)))
     leaves = jax.core.eval_jaxpr(jaxpr, traced.consts, *jax.tree.leaves(operands))
@@ -55,7 +55,7 @@ def _prune(used: list[bool], eqn: Any) -> tuple[list[bool], Any]:
     cond_consts, body_consts = eqn.params["cond_nconsts"], eqn.params["body_nconsts"]
 
     def pruned(closed: Any, outputs: list[bool], kept: list[bool]) -> tuple[Any, list[bool]]:
-        jaxpr, inputs = partial_eval.dce_jaxpr(closed.jaxpr, outputs, instantiate=kept)
+        jaxpr, inputs = compat.dce_jaxpr(closed.jaxpr, outputs, kept)
         return ClosedJaxpr(jaxpr, closed.consts), inputs
 
     # The state that is used, and whatever the condition or a step of that state reads.
@@ -83,4 +83,4 @@ _loop_p.def_effectful_abstract_eval(_while_p.abstract_eval)
 mlir.register_lowering(_loop_p, mlir.lower_fun(_while_p.bind), cacheable=False)
 batching.fancy_primitive_batchers[_loop_p] = _batch
 ad.primitive_jvps[_loop_p] = ad.primitive_jvps[_while_p]
-partial_eval.dce_rules[_loop_p] = _prune
+compat.register_dce(_loop_p, _prune)

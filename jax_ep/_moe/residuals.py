@@ -9,7 +9,8 @@ from collections.abc import Callable, Container
 from typing import Any
 
 import jax
-from jax.interpreters.partial_eval import dce_jaxpr
+
+from jax_ep._common import compat
 
 
 @jax.tree_util.register_dataclass
@@ -39,7 +40,7 @@ def save(
     def part(wanted: Container[int]) -> tuple[Any, list[int]]:
         """The program of some residuals, and the arrays that it reads, with -1 for the ids."""
         used = [i in wanted for i in range(len(leaves) - count, len(leaves))]
-        jaxpr, inputs = dce_jaxpr(traced.jaxpr, used)
+        jaxpr, inputs = compat.dce_jaxpr(traced.jaxpr, used)
         return jaxpr, [i for i, read in enumerate(inputs, -1) if read]
 
     derived = [i for i in range(len(leaves)) if all(j in parameters for j in part([i])[1])]

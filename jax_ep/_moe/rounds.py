@@ -179,7 +179,7 @@ class Round:
         with jax.named_scope("experts"):
             if self.options.weights_first:
                 rows, scale = rows
-                rows = (rows * scale[:, None]).astype(rows.dtype)
+                rows = (rows.astype(scale.dtype) * scale[:, None]).astype(rows.dtype)
             return self.experts(params, rows, plan.group_sizes)
 
     def _receive(self, rows: jax.Array, plan: Plan, weights: jax.Array) -> jax.Array:

@@ -8,10 +8,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.ad_checkpoint import checkpoint_name
 from jax.tree_util import Partial
 
 from jax_ep._common import axes as _axes
+from jax_ep._common import remat
 from jax_ep._common.axes import Axes
 from jax_ep._exchange.spec import OUTPUT_NAME, experts_per_rank, worst_case_rows
 from jax_ep._experts.feed_forward import FeedForward
@@ -113,7 +113,7 @@ def _in_several_rounds(
     later = functools.partial(one_round.run, [half])
     by_slot = [functools.partial(_terms, one_round, rows) for rows in (sum(capacities), half)]
     y, rounds = dropless.run(first, later, by_slot if precise else (), ids, x, weights, params)
-    y = checkpoint_name(y, OUTPUT_NAME)
+    y = remat.named(y, OUTPUT_NAME)
     return y + beside() if precise and beside is not None else y, rounds
 
 

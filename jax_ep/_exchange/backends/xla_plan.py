@@ -69,4 +69,5 @@ def _fit(counts: jax.Array, capacity: int, alignment: int) -> jax.Array:
     level = jax.lax.fori_loop(0, bits, try_bit, jnp.zeros_like(counts[:, :1]))
     cut = counts > level
     spare = (capacity - rows_at(level)) // alignment
-    return jnp.minimum(counts, level) + (cut & (_sums_before(cut.astype(jnp.int32)) < spare))
+    one_more = cut & (_sums_before(cut.astype(jnp.int32)) < spare)
+    return jnp.minimum(counts, level) + one_more.astype(jnp.int32)
