@@ -1,10 +1,11 @@
 """Every use of a private or unstable part of JAX, and every change to JAX.
 
-Importing jax_ep changes nothing in JAX, beyond giving its own primitives their rules. Two things
+Importing jax_ep changes nothing in JAX, beyond giving its own primitives their rules. Three things
 are patched later, each only in the programs that need it:
 
 - `ShapedArray.nospec`, by `mend_nested_shard_map`, once a layer nests a shard_map in the caller's.
 - `jax.distributed.initialize`, by `jax_ep.launch`, so that a launched script may still call it.
+- Flax's `nnx.spmd.get_var_pspec`, by `jax_ep.nn`, once a layer is made on a mesh.
 
 What dispatch and combine can do without is imported where it is used, so that its renaming in JAX
 cannot break them.
@@ -20,7 +21,6 @@ from jax._src import distributed
 from jax._src.core import NamedAxisEffect
 from jax.extend.core import JaxprEqn, Primitive, primitives, set_current_trace
 from jax.interpreters import partial_eval
-from jax.interpreters.xla import apply_primitive as apply_primitive
 
 NEWEST_TESTED = (0, 12, 1)  # as in .ci/run
 

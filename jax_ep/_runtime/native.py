@@ -62,7 +62,7 @@ def load_module(name: str) -> Any:
         ) from None
     except ImportError as error:
         raise KernelsUnavailable(f"the kernels do not load ({error}); {_REINSTALL}") from None
-    if module.INTERFACE_VERSION not in (2, INTERFACE_VERSION):
+    if module.INTERFACE_VERSION != INTERFACE_VERSION:
         raise KernelsUnavailable(f"{module.__file__} is of another jax-ep version; {_REINSTALL}")
     platform = {"cuda": "CUDA"}.get(module.PLATFORM, module.PLATFORM)
     for target, stages in _targets(module.handlers()).items():
@@ -71,7 +71,6 @@ def load_module(name: str) -> Any:
 
 
 def _targets(handlers: dict[str, Any]) -> dict[str, Any]:
-    handlers = {name.replace("_gated", UNCAPTURED): stages for name, stages in handlers.items()}
     if ordering.command_buffers_keep_order():
         return handlers
     # Here and not in the lowering, so that it holds for programs exported elsewhere too.

@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import NamedSharding
 
 import jax_ep
+from jax_ep._common import compat
 from jax_ep._moe import logits
 from jax_ep.bench._baseline import Plain
 from jax_ep.bench._case import Case
@@ -206,7 +206,7 @@ def saved_bytes(layer: Layer, ids: Any, x: jax.Array, params: Any) -> int:
     kept = {
         id(var): var.aval
         for var in jaxpr.outvars
-        if dce_jaxpr(jaxpr, [other is var for other in jaxpr.outvars])[1][0]
+        if compat.dce_jaxpr(jaxpr, [other is var for other in jaxpr.outvars])[1][0]
     }
     return sum(aval.size * aval.dtype.itemsize for aval in kept.values())
 

@@ -7,8 +7,7 @@ from typing import Any
 
 import jax
 
-from jax_ep._runtime import native as _native
-from jax_ep._runtime import nodes, participants
+from jax_ep._runtime import native, nodes, participants
 from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep.doctor._report import Finding, counted
 from jax_ep.launch._devices import count_gpus
@@ -60,19 +59,19 @@ class Hardware:
             text = "they need compute capability 8.0 or later"
             yield Finding("kernels", "warning", text, 'pass backend="xla" on these GPUs')
         try:
-            native = _native.load()
-        except _native.KernelsUnavailable as error:
+            module = native.load()
+        except native.KernelsUnavailable as error:
             why, fix = _split(error, "reinstall jax-ep with nvcc on PATH")
             if capable:
                 yield Finding("kernels", "problem", why, fix)
             else:
                 yield Finding("kernels", "ok", f"not needed here: {why}")
             return
-        yield Finding("kernels", "ok", f"built, in {native.__file__}")
+        yield Finding("kernels", "ok", f"built, in {module.__file__}")
         for gpu in capable:
             ordinal = int(gpu.local_hardware_id)
             try:
-                self.uuids[ordinal], sms = native.prepare(ordinal)
+                self.uuids[ordinal], sms = module.prepare(ordinal)
             except RuntimeError as error:
                 fix = "reinstall jax-ep on this machine, with an nvcc no newer than the driver"
                 yield Finding("kernels", "problem", f"on GPU {ordinal}: {error}", fix)
@@ -92,7 +91,7 @@ class Hardware:
         refused = collections.defaultdict(list)
         for ordinal in self.uuids:
             for uuid, other in near.items():
-                if why := _native.load().why_unreachable(ordinal, uuid):
+                if why := native.load().why_unreachable(ordinal, uuid):
                     refused[why].append(f"{ordinal} to {other}")
         for why, pairs in refused.items():
             fix = "keep each group on GPUs that `nvidia-smi topo -p2p r` marks OK"
@@ -126,8 +125,8 @@ class Hardware:
 
     def nvshmem(self) -> Iterator[Finding]:
         try:
-            yield Finding("nvshmem", "ok", f"version {_native.load_nvshmem().NVSHMEM_VERSION}")
-        except _native.KernelsUnavailable as error:
+            yield Finding("nvshmem", "ok", f"version {native.load_nvshmem().NVSHMEM_VERSION}")
+        except native.KernelsUnavailable as error:
             why, fix = _split(error, 'JAX_EP_NVSHMEM=13 pip install ".[nvshmem13]", or with 12')
             if self.gpus and self.nodes > 1:
                 yield Finding("nvshmem", "warning", why, fix)

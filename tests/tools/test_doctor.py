@@ -13,8 +13,7 @@ import jax
 import jaxlib
 import pytest
 
-from jax_ep._runtime import native as _native
-from jax_ep._runtime import nodes
+from jax_ep._runtime import native, nodes
 from jax_ep._runtime.rendezvous import Rendezvous
 from jax_ep.doctor import __main__ as doctor
 from jax_ep.doctor import _exchange, _hardware, _own_job, _report, _transports, _trial, _versions
@@ -149,14 +148,14 @@ def test_a_transport_that_is_wrong_or_refused_is_not_ok(monkeypatch):
         ("problem", f"4 ranks on 1 machine, {mode} mode: wrong results on rank 2")
         for mode in ("throughput", "latency")
     ]
-    monkeypatch.setattr(_native.load(), "why_unreachable", lambda *_: "no peer access")
+    monkeypatch.setattr(native.load(), "why_unreachable", lambda *_: "no peer access")
     assert [f[1:3] for f in _transports.check("peer", Rendezvous([0]), 30)] == [
         ("warning", "not tried: device 0 cannot reach device 0: no peer access")
     ]
 
 
 def test_a_job_that_ends_without_a_report_is_a_problem(monkeypatch):
-    monkeypatch.setattr(_native, "load", lambda: None)
+    monkeypatch.setattr(native, "load", lambda: None)
     monkeypatch.setattr(_own_job, "_program", lambda gpus: ["missing.py"])
     with pytest.raises(RuntimeError, match=r"status 2: .*no script named 'missing\.py'"):
         list(_own_job.check("ipc", 2, 30))
@@ -232,15 +231,15 @@ def gpus(monkeypatch, count, capability="9.0"):
         )
         for ordinal in range(count)
     ]
-    native = types.SimpleNamespace(
+    module = types.SimpleNamespace(
         __file__="kernels.so", prepare=lambda i: (f"uuid{i}", 132), why_unreachable=lambda *_: ""
     )
-    monkeypatch.setattr(_native, "load", lambda: native)
+    monkeypatch.setattr(native, "load", lambda: module)
     hardware = _hardware.Hardware(1)
     with mock.patch.object(jax, "local_devices", lambda: devices):
         (finding,) = hardware.devices()
     assert finding.text == f"{count} x NVIDIA H100 (compute capability {capability})"
-    return hardware, native
+    return hardware, module
 
 
 def meeting(*others):
@@ -248,7 +247,7 @@ def meeting(*others):
 
 
 def unavailable():
-    raise _native.KernelsUnavailable("it was not built; build it")
+    raise native.KernelsUnavailable("it was not built; build it")
 
 
 @pytest.mark.parametrize(("platforms", "status"), [("", "problem"), ("cpu", "warning")])
@@ -265,21 +264,21 @@ def test_gpus_that_jax_does_not_use(monkeypatch, platforms, status):
 @pytest.mark.parametrize(("capability", "status"), [("10.0", "problem"), ("7.5", "warning")])
 def test_missing_kernels_are_a_problem_where_they_could_run(monkeypatch, capability, status):
     hardware, _ = gpus(monkeypatch, 1, capability)
-    monkeypatch.setattr(_native, "load", unavailable)
+    monkeypatch.setattr(native, "load", unavailable)
     assert [f.status for f in faults(hardware.kernels())] == [status]
 
 
 def test_kernels_for_another_gpu_are_a_problem(monkeypatch):
-    hardware, native = gpus(monkeypatch, 1)
-    native.prepare = mock.Mock(side_effect=RuntimeError("no kernel image"))
+    hardware, module = gpus(monkeypatch, 1)
+    module.prepare = mock.Mock(side_effect=RuntimeError("no kernel image"))
     assert [f[1:3] for f in faults(hardware.kernels())] == [
         ("problem", "on GPU 0: no kernel image")
     ]
 
 
 def test_peer_access_is_checked_across_a_machines_processes(monkeypatch):
-    hardware, native = gpus(monkeypatch, 2)
-    native.why_unreachable = lambda own, uuid: "no access" if own and uuid[0] != "u" else ""
+    hardware, module = gpus(monkeypatch, 2)
+    module.why_unreachable = lambda own, uuid: "no access" if own and uuid[0] != "u" else ""
     assert not faults(hardware.kernels())
     others = {"machine": nodes.machine(), "gpus": [[2, "a"]]}, {"machine": "", "gpus": [[3, "b"]]}
     assert [f.text for f in hardware.peers(meeting(*others))] == ["GPU 1 to 2: no access"]
@@ -288,7 +287,7 @@ def test_peer_access_is_checked_across_a_machines_processes(monkeypatch):
 def test_rdma_and_nvshmem_matter_only_between_machines(monkeypatch, tmp_path):
     hardware, _ = gpus(monkeypatch, 1)
     monkeypatch.setattr(nodes, "_ROOT", tmp_path)
-    monkeypatch.setattr(_native, "load_nvshmem", unavailable)
+    monkeypatch.setattr(native, "load_nvshmem", unavailable)
     assert not faults([*hardware.peers(meeting()), *hardware.rdma(), *hardware.nvshmem()])
     list(hardware.peers(meeting({"machine": "another", "gpus": []})))
     assert [f.status for f in hardware.rdma()] == ["warning"]
