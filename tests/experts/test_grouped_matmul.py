@@ -12,6 +12,7 @@ from jax.sharding import Mesh
 from jax.sharding import PartitionSpec as P
 
 from jax_ep._experts import matmul as _grouped_matmul
+from tests.support.matmul_oracle import groups, oracle
 
 SIZES = np.array([3, 0, 21, 1], np.int32)
 REAL = int(SIZES.sum())
@@ -25,21 +26,6 @@ def grouped_matmul(*args, **kwargs):
 
 def normal(seed, *shape):
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
-
-
-def groups(sizes):
-    return [slice(end - size, end) for size, end in zip(sizes, np.cumsum(sizes), strict=True)]
-
-
-def oracle(rows, w, sizes, ct):
-    """The result and both gradients, in float64."""
-    rows, w, ct = (np.asarray(x, np.float64) for x in (rows, w, ct))
-    out, d_rows, d_w = np.zeros_like(ct), np.zeros_like(rows), np.zeros_like(w)
-    for expert, group in enumerate(groups(sizes)):
-        out[group] = rows[group] @ w[expert]
-        d_rows[group] = ct[group] @ w[expert].T
-        d_w[expert] = rows[group].T @ ct[group]
-    return out, d_rows, d_w
 
 
 def dense(rows, w, sizes):

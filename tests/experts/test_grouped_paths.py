@@ -18,7 +18,7 @@ import jax_ep
 from jax_ep._experts import select
 from jax_ep._experts.kernels import tiles as layout
 from jax_ep.bench import matmul
-from tests.experts.test_grouped_matmul import oracle
+from tests.support.matmul_oracle import oracle
 
 LOGGER = "jax_ep.grouped_matmul"
 CAPABILITY = select.compute_capability()

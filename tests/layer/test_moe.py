@@ -13,40 +13,22 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 from tests.support import moe_oracle, oracle, rigs
+from tests.support.moe_cases import (
+    BALANCED,
+    EXPERTS,
+    HIDDEN,
+    MIXED,
+    SKEWED,
+    SLOTS,
+    experts,
+    inputs,
+    local_group,
+    make_layer,
+    reference,
+)
 from tests.support.moe_oracle import exact_matmuls  # noqa: F401
 
 pytestmark = pytest.mark.usefixtures("exact_matmuls")
-
-EXPERTS, HIDDEN, SLOTS, TOKENS = 8, 6, 2, 24
-
-
-def experts(w, rows, group_sizes):
-    return jnp.tanh(jax_ep.grouped_matmul(rows, w, group_sizes, zero_tail=False))
-
-
-def inputs(width=HIDDEN, count=EXPERTS):
-    """x, weights, the experts' matrices, and a cotangent."""
-    rng = np.random.default_rng(0)
-    shapes = (TOKENS, HIDDEN), (TOKENS, SLOTS), (count, HIDDEN, width), (TOKENS, width)
-    return [rng.normal(0, 0.5, shape).astype("f4") for shape in shapes]
-
-
-BALANCED = np.arange(TOKENS * SLOTS, dtype="i4").reshape(TOKENS, SLOTS) % EXPERTS
-SKEWED = np.full_like(BALANCED, 5)
-MIXED = np.random.default_rng(1).choice([-1, 0, 1, 1, 1, 4, 7, EXPERTS], BALANCED.shape)
-
-
-def reference(ids, x, weights, w, weights_first=False):
-    def expert(e, token):
-        return np.tanh(token @ w[e])
-
-    return moe_oracle.mix(x, ids, weights, expert, len(w), weights_first)
-
-
-def make_layer(group, function=experts, count=EXPERTS, keywords=None, **options):
-    settings = {"group": group, "num_experts": count, "zero_tail": False} | (keywords or {})
-    settings["options"] = jax_ep.MoEOptions(**options)
-    return lambda ids, x, weights, w: jax_ep.moe(x, ids, weights, function, w, **settings)
 
 
 def with_gradients(layer):
@@ -208,10 +190,6 @@ class MeshTest(unittest.TestCase):
 
         rounds = check(with_gradients(stages), np.stack([BALANCED, SKEWED]), inputs(), expected)
         np.testing.assert_array_equal(rounds, [1, 3])
-
-
-def local_group(ranks=4):
-    return jax_ep.Group.local(ranks, "ep", backend="xla")
 
 
 def per_rank(varying, **options):

@@ -11,10 +11,9 @@ from flax import nnx
 from jax.sharding import AxisType, Mesh
 
 import jax_ep
-from tests.layer.test_nn import FAMILIES, Model
-from tests.layer.test_nn_sharding import place
 from tests.support import moe_oracle, rigs
 from tests.support.moe_oracle import exact_matmuls  # noqa: F401
+from tests.support.nn_cases import FAMILIES, Model, place
 
 pytestmark = [pytest.mark.usefixtures("exact_matmuls"), pytest.mark.once]
 

@@ -7,33 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen, nnx
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
 import jax_ep.nn
+from tests.support.nn_cases import cheap, factory, make_mesh, settings
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 W_IN = P("ep", "dp", None, None)
-
-
-def make_mesh(kinds):
-    return Mesh(np.array(jax.devices("cpu")[:4]).reshape(2, 2), ("dp", "ep"), kinds)
-
-
-def settings(mesh):
-    group = jax_ep.Group(mesh, "ep", backend="xla")
-    return {"router": jax_ep.Router(top_k=2), "group": group, "fsdp_axis": "dp"}
-
-
-def factory(mesh, **more):
-    given = settings(mesh) | more
-    return lambda key: jax_ep.nn.MoE(8, 6, 4, rngs=nnx.Rngs(key), **given)
-
-
-def cheap(key, shape, dtype):
-    """Random numbers are slow to compile."""
-    return jnp.full(shape, jax.random.key_data(key)[0], dtype)
 
 
 def assert_split(function, argument, mesh, spec):

@@ -8,31 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
-from jax.sharding import AxisType, Mesh, NamedSharding
+from jax.sharding import AxisType, Mesh
 from jax.sharding import PartitionSpec as P
 
-from tests.layer.test_nn import HIDDEN, Model
 from tests.support import moe_oracle, rigs
 from tests.support.moe_oracle import exact_matmuls  # noqa: F401
+from tests.support.nn_cases import HIDDEN, ROUNDS, Model, inside, place
 
 pytestmark = pytest.mark.usefixtures("exact_matmuls")
-
-ROUNDS = {"capacity_factor": 0.5}
-
-
-def place(model, mesh, spec):
-    """The arguments of `model.gradients()`, with the variables as the layer stores them."""
-    specs = model.layer.partition_specs()
-    state = jax.tree.map(lambda a, s: rigs.put(a, NamedSharding(mesh, s)), model.state, specs)
-    return state, *rigs.put((model.x, model.mask, model.dy), NamedSharding(mesh, spec))
-
-
-def inside(model, mesh, spec, **options):
-    """Applies the model within a shard_map."""
-    specs = model.layer.partition_specs()
-    return jax.shard_map(
-        model.apply, mesh=mesh, in_specs=(specs, spec, spec), out_specs=(spec, P()), **options
-    )
 
 
 @rigs.on(lambda rig: rig.on_mesh)

@@ -14,9 +14,17 @@ from jax.sharding import PartitionSpec as P
 
 import jax_ep
 import jax_ep.nn
-from tests.layer.test_nn import HIDDEN, Model, cpu_group, local_group, small
-from tests.layer.test_nn_init import cheap, factory, make_mesh
 from tests.support import moe_oracle
+from tests.support.nn_cases import (
+    HIDDEN,
+    Model,
+    cheap,
+    cpu_group,
+    factory,
+    local_group,
+    make_mesh,
+    small,
+)
 
 X = jax.ShapeDtypeStruct((4, HIDDEN), jnp.float32)
 EVERYTHING = {

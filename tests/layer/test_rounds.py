@@ -14,7 +14,8 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import jax_ep
 import jax_ep.nn
-from tests.layer.test_moe import (
+from tests.support import moe_oracle, rigs
+from tests.support.moe_cases import (
     MIXED,
     SKEWED,
     experts,
@@ -23,7 +24,6 @@ from tests.layer.test_moe import (
     make_layer,
     reference,
 )
-from tests.support import moe_oracle, rigs
 
 
 def equations(jaxpr):

@@ -11,11 +11,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import jax_ep
-from tests.layer.test_moe import MIXED, inputs, local_group, make_layer, reference
-from tests.layer.test_nn import Model
-from tests.layer.test_nn_sharding import ROUNDS, inside, place
 from tests.support import moe_oracle, rigs
+from tests.support.moe_cases import MIXED, inputs, local_group, make_layer, reference
 from tests.support.moe_oracle import exact_matmuls  # noqa: F401
+from tests.support.nn_cases import ROUNDS, Model, inside, place
 
 pytestmark = pytest.mark.usefixtures("exact_matmuls")
 
