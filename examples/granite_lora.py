@@ -81,7 +81,7 @@ def run(args: argparse.Namespace) -> None:
         moe = load_layers(checkpoint, group=ranks.group, param_dtype=dtype)
         keys = jax.random.split(jax.random.key(0), len(checkpoint.moe_layers))
         nnx.vmap(lambda layer, key: layer.add_lora(args.lora_rank, rngs=nnx.Rngs(key)))(moe, keys)
-        graph, lora, frozen = nnx.split(moe, nnx.LoRAParam, ...)
+        graph, (lora, frozen) = nnx.graphdef(moe), nnx.state(moe, nnx.LoRAParam, ...)
         optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adam(args.learning_rate))
         state = optimizer.init(lora)
         # If they came out of a step placed otherwise than they went in, it would compile twice.

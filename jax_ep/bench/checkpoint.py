@@ -32,7 +32,7 @@ def _write(folder: Path, sizes: Architecture, layers: int) -> None:
     values = np.random.default_rng(0).normal(size=max(f, e) * h).astype(jnp.bfloat16)
     shapes = {"gate_proj": (f, h), "up_proj": (f, h), "down_proj": (h, f)}
     shapes = {f"experts.{i}.{name}": shape for i in range(e) for name, shape in shapes.items()}
-    files = {}
+    files: dict[str, str] = {}
     for layer in range(layers):
         tensors = {
             f"model.layers.{layer}.mlp.{name}.weight": values[: rows * columns].reshape(rows, -1)

@@ -21,7 +21,7 @@ from jax_ep.models._layout import Layout, Parameter
 from jax_ep.models._quantized import Dequantized, Tensor
 
 Path = tuple[str, ...]
-Cut = tuple[slice, ...]
+Cut = Any  # A slice for each axis.
 
 
 class Reader:
@@ -98,7 +98,7 @@ class Reader:
         count = self._homes.shape[1] if parameter.routed else 1
         shape = (count, *parameter.shape) if parameter.routed else parameter.shape
         if self._mesh is None:
-            whole = {None: (slice(None),) * len(parameter.shape)}
+            whole: dict[Any, Cut] = {None: (slice(None),) * len(parameter.shape)}
             return self._shards(parameter, dtype, range(count), whole, done)[None]
         sharding = NamedSharding(self._mesh, spec)
         cuts: dict[range, dict[Any, Cut]] = collections.defaultdict(dict)
@@ -187,7 +187,7 @@ def _as_matrices(tensor: Tensor, piece: tuple[int, ...]) -> Tensor:
 
 
 def _shares_host_memory(device: Any) -> bool:
-    return (device or jnp.zeros(()).device).platform == "cpu"
+    return (device or jnp.zeros(()).devices().pop()).platform == "cpu"
 
 
 @functools.partial(jax.jit, donate_argnums=0)

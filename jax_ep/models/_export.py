@@ -56,7 +56,8 @@ def each_layer(module: MoE, dtype: DTypeLike | None, placement: Any = ...) -> It
     if placement is not ...:
         homes = homes_of(placement, module.num_experts, module.group.size, count)
     for i, index in enumerate(origin.indices):
-        state, tensors = _state(module, i if stack else None, wanted), {}
+        state = _state(module, i if stack else None, wanted)
+        tensors: Tensors = {}
         for parameter, stored in zip(layout.parameters, origin.dtypes, strict=True):
             array = state[parameter.path]
             if parameter.routed:

@@ -151,11 +151,11 @@ class _Load:
         settings |= {name: getattr(sizes, name) for name in _SETTINGS}
         settings |= {"router": sizes.router, "param_dtype": self.dtypes["experts", "w_in"]}
         settings["options"] = dataclasses.replace(options, weights_first=sizes.weights_first)
-        layer = nnx.eval_shape(lambda: MoE(group=self.group, rngs=nnx.Rngs(0), **settings))
+        layer: Any = nnx.eval_shape(lambda: MoE(group=self.group, rngs=nnx.Rngs(0), **settings))
         specs: Mapping[Any, Any] = dict(nnx.to_flat_state(layer.partition_specs()))
         arrays = self.reader.read(self.dtypes, {path: v.get_value() for path, v in specs.items()})
         for path, variable in nnx.to_flat_state(nnx.state(layer)):
-            variable.set_value(arrays[path])
+            variable.set_value(arrays[tuple(map(str, path))])
         layer._origin = self.origin
         return layer
 

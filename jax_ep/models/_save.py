@@ -142,10 +142,10 @@ def _shards(
     for name, values in left.items():
         by_file[checkpoint._files.shards[values]].append(name)
     for names in by_file.values():
-        found = {name: checkpoint._open(name) for name in names}
+        kept = {name: checkpoint._open(name) for name in names}
         yield {
             name: t.mapped() if isinstance(t, Stored) else checkpoint.tensor(name, dtype=dtype)
-            for name, t in found.items()
+            for name, t in kept.items()
         }
 
 
