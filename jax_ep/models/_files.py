@@ -18,6 +18,7 @@ import numpy as np
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
 AGAIN = "Download the model again."
+CACHE_LINE = 64
 
 _DTYPES = {"BOOL": "bool", "BF16": "bfloat16", "C64": "complex64", "F8_E4M3": "float8_e4m3fn"}
 _DTYPES |= {"F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"}
@@ -37,19 +38,25 @@ class Stored:
     dtype: np.dtype
 
     def read(self, start: int, stop: int, matrix: int = 0) -> np.ndarray:
-        """Rows of one of the matrices that the last two axes hold."""
+        """Up to 1024 rows of one of the matrices that the last two axes hold."""
         rows, columns = (1, 1, *self.shape)[-2:]
         size = columns * self.dtype.itemsize
-        offset = self.offset + (matrix * rows + start) * size
-        data = np.fromfile(self.path, np.uint8, (stop - start) * size, offset=offset)
-        if data.size != (stop - start) * size:
+        data = spaced_rows(stop - start, size, np.dtype(np.uint8))
+        with self.path.open("rb", buffering=0) as file:
+            count = os.preadv(file.fileno(), [*data], self.offset + (matrix * rows + start) * size)
+        if count != data.size:
             raise ValueError(f"{self.path}: expected {self.name}, found the file cut off. {AGAIN}")
-        return data.view(self.dtype).reshape(stop - start, columns)
+        return data.view(self.dtype)
 
     def mapped(self) -> np.ndarray:
         size = math.prod(self.shape) * self.dtype.itemsize
         data = np.memmap(self.path, np.uint8, "r")[self.offset : self.offset + size]
         return np.asarray(data).view(self.dtype).reshape(self.shape)
+
+
+def spaced_rows(rows: int, columns: int, dtype: np.dtype) -> np.ndarray:
+    """Rows that are a power of two apart share a cache set, which makes transposing slow."""
+    return np.empty((rows, columns + CACHE_LINE // dtype.itemsize), dtype)[:, :columns]
 
 
 def expect_shape(tensor: Any, shape: tuple[int, ...]) -> None:

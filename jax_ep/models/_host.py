@@ -12,14 +12,14 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jax_ep._common import checks
-from jax_ep.models._files import Stored
+from jax_ep.models._files import CACHE_LINE, Stored, spaced_rows
 from jax_ep.models._quantized import Tensor
 
 Job = Callable[[], int]  # It returns the bytes that it filled.
 
-_BLOCK_ELEMENTS = 2**19
+_BLOCK_ELEMENTS = 2**20
+_BLOCK_ROWS = 256  # While a block is transposed, a line of each row stays in the first cache.
 _MOST_THREADS = 16
-_LINE = 64
 
 
 def float_dtype(name: str, value: Any) -> np.dtype:
@@ -38,8 +38,8 @@ def float_dtype(name: str, value: Any) -> np.dtype:
 def zeros(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """Aligned, which lets a CPU device keep the array instead of copying it."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.zeros(size + _LINE, np.uint8)
-    return memory[-memory.ctypes.data % _LINE :][:size].view(dtype).reshape(shape)
+    memory = np.zeros(size + CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % CACHE_LINE :][:size].view(dtype).reshape(shape)
 
 
 def converted(values: np.ndarray, dtype: np.dtype, name: str) -> np.ndarray:
@@ -74,7 +74,7 @@ def jobs(tensor: Tensor, view: np.ndarray, matrix: int = 0) -> Iterator[Job]:
         rows = tensor.stored_shape[-2]
     if rows == 1:
         view = view[None]
-    step = max(_BLOCK_ELEMENTS // view[0].size, 1)
+    step = max(min(_BLOCK_ELEMENTS // view[0].size, _BLOCK_ROWS), 1)
     for i in range(0, len(view), step):
         first, last = (j * (rows // len(view)) for j in (i, min(i + step, len(view))))
         yield functools.partial(_fill, view[i : i + step], tensor, first, last, matrix)
@@ -83,12 +83,9 @@ def jobs(tensor: Tensor, view: np.ndarray, matrix: int = 0) -> Iterator[Job]:
 def _fill(view: np.ndarray, tensor: Tensor, first: int, last: int, matrix: int) -> int:
     name = f"{tensor.name} of {tensor.path}"
     block = converted(tensor.read(first, last, matrix), view.dtype, name)
-    if view.strides[-1] != view.itemsize:
-        # Rows that are a power of two apart share a cache set, which slows transposing severalfold.
-        rows, columns = block.shape
-        padded = np.empty((rows, columns + _LINE // view.itemsize), view.dtype)[:, :columns]
-        copy(padded, block)
-        block = padded
+    if block.flags.c_contiguous and view.strides[-1] != view.itemsize:
+        values, block = block, spaced_rows(len(block), block.shape[1], block.dtype)
+        copy(block, values)
     return copy(view, block.reshape(view.shape))
 
 
