@@ -14,6 +14,9 @@ from jaxlib.mlir.dialects import llvm
 from jax_ep._experts.kernels.sm90 import memory
 from jax_ep._experts.kernels.sm90.problem import DEPTH, STRIPE, Ref
 
+# From JAX 0.12 on, a kernel's input has to be declared as only read.
+_INPUT: Any = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+
 
 def gather(
     source: Ref, index: Ref, run: jax.Array, column: jax.Array, target: Ref, lines: int
@@ -42,7 +45,7 @@ def gather(
             f"xor.b32 to, start, {i % STRIPE * 16};",
             f"cp.async.cg.shared.global.L2::256B [to + {offset}], [from], 16, none;",
         ]
-    _run(" ".join(text), "lrrrr", source, index, run, column, target, swizzled=4)
+    _run(" ".join(text), "lrrrr", source, index, run, column, target, swizzled=4, an_input=0)
 
 
 def keep_rows(block: Ref, low: jax.Array, high: jax.Array) -> None:
@@ -108,12 +111,16 @@ def _on_signal(text: str, signals: Ref, *scalars: jax.Array) -> None:
     _run(text, "r" * (1 + len(scalars)), signals, *scalars)
 
 
-def _run(text: str, kinds: str, *operands: Any, swizzled: int | None = None) -> None:
+def _run(
+    text: str, kinds: str, *operands: Any, swizzled: int | None = None, an_input: int | None = None
+) -> None:
     """Each operand is an int32 scalar or a shared buffer (kind "r"), or a global one ("l")."""
     scalar = plgpu.Layout.WG_SPLAT(())
     types = [scalar if isinstance(x, jax.Array) else plgpu.RefType() for x in operands]
     if swizzled is not None:
         types[swizzled] = plgpu.RefType(memory.swizzle(DEPTH, operands[swizzled].dtype))
+    if an_input is not None:
+        types[an_input] = plgpu.RefType(**_INPUT)
 
     def register(operand: Any, kind: str) -> Any:
         if not isinstance(operand, ir.Value):

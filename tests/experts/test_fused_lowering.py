@@ -1,0 +1,49 @@
+"""The whole fused layer lowers for Hopper. Pallas changes with each release, and CI has no GPU."""
+
+import collections
+import functools
+import re
+from unittest import mock
+
+import jax.numpy as jnp
+import pytest
+
+import jax_ep
+from jax_ep._experts import fused, select
+from tests.layer import test_fused
+
+KERNELS = (
+    "experts_first_product",
+    "grouped_matmul_hopper",
+    "experts_hidden_gradient",
+    "grouped_outer_product_hopper",
+)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    real = fused.Fused.of
+    monkeypatch.delenv("JAX_EP_MATMUL", raising=False)
+    monkeypatch.setattr(select, "compute_capability", lambda: 9)
+    jax_ep._moe.layer._program.cache_clear()
+    with mock.patch.object(fused.Fused, "of", lambda *given: real(*given[:-1], True)):
+        yield
+    jax_ep._moe.layer._program.cache_clear()
+
+
+@pytest.mark.parametrize(
+    ("name", "ranks", "tokens", "given", "counts"),
+    [
+        # Enough rows for pairs of blocks. The biases' gradients are three more products.
+        ("clamped", 1, 1024, {"bias": True}, (2, 2, 1, 4)),
+        ("gelu", 2, 16, {"split": True}, (1, 2, 1, 3)),
+    ],
+)
+def test_both_passes_are_fused_kernels(hopper, name, ranks, tokens, given, counts):
+    network = test_fused.NETWORKS[name]
+    arguments = test_fused.inputs(network, tokens, 192, 128, 4, 2, jnp.bfloat16, **given)
+    step = test_fused.with_gradients(functools.partial(test_fused.layer, network, ranks))
+    text = step.trace(*arguments).lower(lowering_platforms=("cuda",)).as_text()
+    found = re.findall(f"custom_call @mosaic_gpu.*?({'|'.join(KERNELS)})", text)
+    assert collections.Counter(found) == dict(zip(KERNELS, counts, strict=True))
+    assert text.count("custom_call @mosaic_gpu") == sum(counts)
