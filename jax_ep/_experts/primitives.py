@@ -19,7 +19,7 @@ from jax.interpreters.xla import apply_primitive
 
 from jax_ep._common import debug
 from jax_ep._experts import lowering, select
-from jax_ep._experts.kernels import tiles, xla
+from jax_ep._experts.kernels import ragged, tiles, xla
 
 
 class Tail(enum.Enum):
@@ -81,6 +81,7 @@ def _bilinear_primitive(
     primitive.def_abstract_eval(abstract_eval)
     mlir.register_lowering(primitive, lower)
     mlir.register_lowering(primitive, lower_for_cuda, platform="cuda")
+    mlir.register_lowering(primitive, functools.partial(lower, path=ragged), platform="tpu")
     batching.primitive_batchers[primitive] = batch
     ad.defjvp(
         primitive,

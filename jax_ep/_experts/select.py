@@ -1,4 +1,4 @@
-"""Which code computes a grouped product on a CUDA device. Every other platform takes the loop."""
+"""Which code computes a grouped product on a CUDA device. Other platforms have one path each."""
 
 import contextlib
 import importlib

@@ -41,8 +41,9 @@ class Case(parameterized.TestCase):
         self.assertEqual({re.search(r"takes the (\w+)", line)[1] for line in logs.output}, {*names})
 
 
+@pytest.mark.gpu
 class KernelsTest(Case):
-    """Small integers make every sum exact, so any wrong element shows."""
+    """Through `grouped_matmul`. Small integers make every sum exact, so any wrong element shows."""
 
     def check(self, path, n, a, b, sizes, dtype, shared=None, poisoned=None, **options):
         if CAPABILITY is None or CAPABILITY < 8 or (path == "hopper" and CAPABILITY != 9):
@@ -127,8 +128,12 @@ class ChoiceTest(Case):
         self.assertEqual(text.count("custom_call @mosaic_gpu"), 3)
         self.assertNotRegex(text, r"stablehlo\.while|stablehlo\.transpose.*bf16")
 
-    def test_tpus_take_the_loop(self):
-        self.assertEqual(self.lower(9, jnp.bfloat16, "tpu").count("stablehlo.dot_general"), 3)
+    def test_tpus_take_the_ragged_dot(self):
+        mesh = Mesh(np.array(jax.devices("cpu")[:2]), ("ep",))
+        sharded = jax.shard_map(mesh=mesh, in_specs=P("ep"), out_specs=P("ep"))
+        text = self.lower(9, jnp.bfloat16, "tpu", sharded)
+        self.assertEqual(text.count('chlo.ragged_dot"'), 3)
+        self.assertNotIn("stablehlo.dot_general", text)
 
     def test_lowering_without_a_gpu_warns_of_the_loop(self):
         self.start_from("")
