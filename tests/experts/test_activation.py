@@ -28,7 +28,7 @@ def derivatives(function, parts, rows, count, direction):
     return apply(rows), *jax.jvp(gradient, [rows], [direction])
 
 
-@pytest.fixture(params=["default", "interpreted"])
+@pytest.fixture(params=[pytest.param("default", marks=pytest.mark.gpu), "interpreted"])
 def path(request, monkeypatch):
     if request.param == "interpreted":
         from jax.experimental import pallas

@@ -50,6 +50,7 @@ def operands():
     return normal(0, ROWS, 5), normal(1, len(SIZES), 5, 7), normal(2, ROWS, 7)
 
 
+@pytest.mark.gpu
 class ValuesTest(parameterized.TestCase):
     @parameterized.named_parameters(
         ("with_tail", 30, 5, 7, [3, 0, 21, 1]),

@@ -53,6 +53,7 @@ SURVIVABLE = [
 ]
 
 
+@pytest.mark.gpu
 def test_faults_that_a_job_survives():
     done = launch(
         "tests.runtime.jobs.scenarios", *SURVIVABLE, XLA_FLAGS="--xla_gpu_shard_autotuning=false"
@@ -63,6 +64,7 @@ def test_faults_that_a_job_survives():
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("remote", [False, pytest.param(True, marks=pytest.mark.once)])
 def test_each_survivor_names_a_killed_rank(remote):
     if remote and GPUS and not importlib.util.find_spec("_jax_ep_nvshmem"):
@@ -75,6 +77,7 @@ def test_each_survivor_names_a_killed_rank(remote):
     assert done.returncode != 0
 
 
+@pytest.mark.gpu
 def test_cached_executables_work_in_a_new_process(tmp_path):
     cache = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

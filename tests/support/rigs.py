@@ -224,6 +224,8 @@ def on(wanted=lambda rig: True, every=False):
             if rig.name == "xla_local" and "xla_mesh" in chosen:
                 # xla_mesh runs the same backend, and host_local the same vmap.
                 members["pytestmark"] = [pytest.mark.once]
+            if rig.platform == "cuda":
+                members["pytestmark"] = [pytest.mark.gpu]
             setattr(sys.modules[cls.__module__], name, type(cls)(name, (cls,), members))
         cls.__test__ = False
         return cls
