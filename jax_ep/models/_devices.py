@@ -1,4 +1,4 @@
-"""Reads layers' parameters onto the devices, one rank's share of one parameter at a time."""
+"""Reads layers' parameters onto the devices, a part of one rank's share at a time."""
 
 import collections
 import dataclasses
@@ -22,6 +22,8 @@ from jax_ep.models._quantized import Dequantized, Tensor
 
 Path = tuple[str, ...]
 Cut = Any  # A slice for each axis.
+
+_PARTS_OF_A_SHARE = 4  # The transfer to an accelerator makes a copy of its own on the host.
 
 
 class Reader:
@@ -125,29 +127,35 @@ class Reader:
         done: Callable[[int], Any],
     ) -> dict[Any, jax.Array]:
         """For the devices that hold these rows, each with its cut of the other axes."""
-        layers, share = range(len(self._indices)), self._homes.shape[1] // self._ranks
+        layers = range(len(self._indices))
+        step = max(self._homes.shape[1] // self._ranks // _PARTS_OF_A_SHARE, 1)
         parts = [
-            (layers[i : i + 1], rows[j : j + share])
-            for i, j in itertools.product(layers, range(0, len(rows), share))
+            (layers[i : i + 1], rows[j : j + step])
+            for i, j in itertools.product(layers, range(0, len(rows), step))
         ]
         device, cut = next(iter(cuts.items()))
-        inner = np.broadcast_to(0, parameter.shape)[cut].shape
-        if inner == parameter.shape and _shares_host_memory(device):
+        inner, on_host = np.broadcast_to(0, parameter.shape)[cut].shape, _shares_host_memory(device)
+        if inner == parameter.shape and on_host:
             parts = [(layers, rows)]  # The host's array becomes the device's.
+        # An accelerator transposes far faster, so it is sent the inputs' axis last, as stored.
+        turned = not on_host and parameter.pieces[0].axes[-1] == 0
+        axis = -len(inner) if turned else -1
+        sent = np.moveaxis(np.broadcast_to(0, parameter.shape), axis, -1).shape
         kept = [self._stack, parameter.routed, *[True] * len(inner)]
         shape = tuple(itertools.compress((len(layers), len(rows), *inner), kept))
         shards: dict[Any, jax.Array] = {}
         for some_layers, some_rows in parts:
-            host = _host.zeros((len(some_layers), len(some_rows), *parameter.shape), dtype)
+            host = _host.zeros((len(some_layers), len(some_rows), *sent), dtype)
+            host = np.moveaxis(host, -1, axis)
             _host.run(self._jobs(parameter, host, some_layers, some_rows), done)
             host = host.reshape(*itertools.compress(host.shape, kept))
             start = some_layers.start, some_rows.start - rows.start, *[0] * len(inner)
             for device, cut in cuts.items():
-                part = jax.device_put(host[..., *cut], device)
-                if len(parts) > 1:
+                part = jax.device_put(np.moveaxis(host[..., *cut], axis, -1), device)
+                if len(parts) > 1 or turned:
                     if device not in shards:
                         shards[device] = jnp.zeros(shape, dtype, device=device)
-                    part = _insert(shards[device], part, [*itertools.compress(start, kept)])
+                    part = _insert(shards[device], part, [*itertools.compress(start, kept)], axis)
                 shards[device] = part.block_until_ready()
             del host
         return shards
@@ -190,6 +198,6 @@ def _shares_host_memory(device: Any) -> bool:
     return (device or jnp.zeros(()).devices().pop()).platform == "cpu"
 
 
-@functools.partial(jax.jit, donate_argnums=0)
-def _insert(whole: jax.Array, part: jax.Array, at: list[int]) -> jax.Array:
-    return jax.lax.dynamic_update_slice(whole, part, at)
+@functools.partial(jax.jit, donate_argnums=0, static_argnums=3)
+def _insert(whole: jax.Array, part: jax.Array, at: list[int], axis: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice(whole, jnp.moveaxis(part, -1, axis), at)

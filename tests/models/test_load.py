@@ -73,16 +73,19 @@ def test_a_stack_scans():
     assert np.abs(first - y).max() > 0.1
 
 
-@pytest.mark.parametrize("where", ["mesh", "local"])
-def test_an_accelerator_is_sent_one_share_at_a_time(where, monkeypatch):
-    ranks = group(5) if where == "mesh" else jax_ep.Group.local(5, "ep", backend="xla")
-    expected = models.load_layers(FAMILIES / "gpt_oss", group=ranks)
+@pytest.mark.parametrize(("where", "name"), [("mesh", "mixtral"), ("local", "gpt_oss")])
+def test_an_accelerator_is_sent_a_part_of_a_share_at_a_time(where, name, monkeypatch):
+    given = {"group": jax_ep.Group.local(5, "ep", backend="xla")}
+    if where == "mesh":
+        mesh = jax.make_mesh((2, 2), ("ep", "tp"))
+        given = {"group": jax_ep.Group(mesh, "ep", backend="xla"), "tensor_axis": "tp"}
+    expected = models.load_layers(FAMILIES / name, **given)
     shapes, zeros = [], _host.zeros
     monkeypatch.setattr(_devices, "_shares_host_memory", lambda _: False)
     monkeypatch.setattr(_host, "zeros", lambda s, dtype: shapes.append(s) or zeros(s, dtype))
-    found = models.load_layers(FAMILIES / "gpt_oss", group=ranks)
+    found = models.load_layers(FAMILIES / name, **given)
     jax.tree.map(np.testing.assert_array_equal, found, expected)
-    assert max(map(np.prod, shapes)) == 2 * 16 * 2 * 6  # Two experts' w_in.
+    assert max(map(np.prod, shapes)) == 16 * 2 * 6  # One expert's w_in.
 
 
 def test_plain_arrays_need_no_flax():
