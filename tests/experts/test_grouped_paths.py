@@ -180,7 +180,7 @@ class LayoutTest(parameterized.TestCase):
         tiles, count = jax.device_get(cover(sizes))
         found = [
             (right + row, left + row, matrix)
-            for left, right, matrix, low, high in zip(*tiles, strict=True)
+            for left, right, matrix, low, high in zip(*tiles[:5], strict=True)
             for row in range(low, high)
         ]
         matrices = [

@@ -29,6 +29,8 @@ class Tiles(NamedTuple):
     matrix: jax.Array
     low: jax.Array
     high: jax.Array
+    place: jax.Array  # Among the tiles of its group,
+    total: jax.Array  # which are this many.
 
 
 def fold(array: jax.Array, kept: int) -> jax.Array:
@@ -80,11 +82,12 @@ def row_tiles(groups: Groups, num_rows: int, height: int, align: int) -> tuple[T
     index = jnp.arange(most, dtype=ends.dtype)
     # The default method is a loop, with kernel launches for each step.
     group = jnp.searchsorted(ends[:-1], index, side="right", method="compare_all")
-    columns = jnp.stack([*groups, (ends - counts) * height + lead])
-    size, left, right, matrix, origin = columns[:, group]
-    offset = index * height - origin
+    columns = jnp.stack([*groups, lead, counts, ends - counts])
+    size, left, right, matrix, lead, count, first = columns[:, group]
+    offset = (index - first) * height - lead
     high = jnp.where(index < ends[-1], jnp.minimum(size - offset, height), 0)
-    return Tiles(left + offset, right + offset, matrix, jnp.maximum(-offset, 0), high), ends[-1]
+    low = jnp.maximum(-offset, 0)
+    return Tiles(left + offset, right + offset, matrix, low, high, index - first, count), ends[-1]
 
 
 def _elements(own: tuple[int, ...], batch: tuple[int, ...]) -> np.ndarray:

@@ -37,7 +37,7 @@ def product(
 
     def grouped_matmul_triton(table: Ref, rows: Ref, w: Ref, out: Ref) -> None:
         i, j = lax.div(pl.program_id(0), across), lax.rem(pl.program_id(0), across)
-        left, right, matrix, _, high = (table[field, i] for field in range(len(tiles)))
+        left, right, matrix, _, high = (table[field, i] for field in range(5))
         span = _block(j, width, columns)
 
         def step(index: jax.Array, total: jax.Array) -> jax.Array:
@@ -55,7 +55,7 @@ def product(
 
     out = jax.ShapeDtypeStruct((all_rows, columns), dtype)
     call = _call(grouped_matmul_triton, out, tiles.left.size * across)
-    return call(jnp.stack(tiles), layout.fold(rows, 1), layout.fold(w, 2)).reshape(shape)
+    return call(jnp.stack(tiles[:5]), layout.fold(rows, 1), layout.fold(w, 2)).reshape(shape)
 
 
 def outer(

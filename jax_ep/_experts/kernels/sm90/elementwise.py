@@ -57,6 +57,19 @@ def run(function: Callable[..., Any], *arrays: jax.Array) -> list[jax.Array]:
 
 def _evaluate(jaxpr: Any, arguments: Any) -> list[Any]:
     values = dict(zip(jaxpr.invars, arguments, strict=True))
+    makers = {var: eqn for eqn in jaxpr.eqns for var in eqn.outvars}
+
+    def reciprocal(atom: Any) -> Any:
+        """Of a constant or a choice of constants, as in the derivative of a clamp; else None."""
+        if isinstance(atom, Literal):
+            return jnp.float32(1 / float(atom.val)) if atom.val else None
+        maker = makers.get(atom)
+        if maker is not None and maker.primitive is p.broadcast_in_dim_p:
+            return reciprocal(maker.invars[0])
+        if maker is not None and maker.primitive is p.select_n_p:
+            no, yes = map(reciprocal, maker.invars[1:])
+            return None if no is None or yes is None else jnp.where(read(maker.invars[0]), yes, no)
+        return None
 
     def read(atom: Any) -> Any:
         return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
@@ -65,6 +78,8 @@ def _evaluate(jaxpr: Any, arguments: Any) -> list[Any]:
         operands = list(map(read, eqn.invars))
         if (inner := formulas.called(eqn)) is not None:
             results = _evaluate(inner.jaxpr, operands)
+        elif eqn.primitive is p.div_p and (factor := reciprocal(eqn.invars[1])) is not None:
+            results = [operands[0] * factor]
         else:
             results = [_REPLACED.get(eqn.primitive, eqn.primitive.bind)(*operands, **eqn.params)]
         values.update(zip(eqn.outvars, results, strict=True))

@@ -27,6 +27,9 @@ from jax_ep._experts.kernels.sm90.problem import (
 
 # Four stages leave room for three buffers of this width for each multiplier.
 _NARROW = 32
+# The derivative takes so many columns at a time, or a long one would run out of registers. JAX 0.10
+# cannot join them again.
+_STRIP = 32 if jax.version.__version_info__ >= (0, 11) else DEPTH
 ALIGNMENT = HALF
 
 
@@ -161,24 +164,34 @@ def hidden_gradient(
             block = refs.hidden.at[pl.ds(tile.row, HEIGHT), pl.ds(i * inner + column, DEPTH)]
             plgpu.copy_gmem_to_smem(block, target, stage.barrier)
 
+    def differentiate_strip(weight: jax.Array, dots: jax.Array, *arrays: jax.Array) -> Any:
+        d_active, *saved = (array.astype(jnp.float32) for array in arrays)
+        scale = lax.broadcast_in_dim(weight, d_active.shape, (0,))
+        active, *gradients = elementwise.run(derivative, d_active * scale, *saved)
+        # Padding has no weight, and the activation or its derivative may not be finite there.
+        results = (jnp.where(scale == 0, 0, x).astype(dtype) for x in (active * scale, *gradients))
+        return dots + (d_active * active).sum(axis=1), *results
+
     def differentiate(refs: Any, piece: Piece, state: Any) -> Any:
         assert piece.stage is not None
         (weight, dots), tile, column = state, piece.tile, piece.column
         mine = pl.ds(piece.half * HALF, HALF)
         buffers = [block.at[mine] for block in (piece.stage.a, *piece.stage.b)][:parts]
-        d_active = piece.values[0].astype(jnp.float32)
-        scale = lax.broadcast_in_dim(weight, d_active.shape, (0,))
-        saved = [buffer[...].astype(jnp.float32) for buffer in buffers]
-        active, *gradients = elementwise.run(derivative, d_active * scale, *saved)
-        dots += jnp.where(column < inner, (d_active * active).sum(axis=1), 0)
-        # Padding has no weight, and the activation or its derivative may not be finite there.
-        *gradients, weighted = (jnp.where(scale == 0, 0, x) for x in (*gradients, active * scale))
+        arrays = [piece.values[0], *(buffer[...] for buffer in buffers)]
+        strips, work = [], functools.partial(differentiate_strip, weight)
+        wanted = tile.real & (column < inner)
+        for i in range(0, DEPTH, _STRIP):
+            strip = [dots, *(array[:, i : i + _STRIP] for array in arrays)]
+            # The branch keeps the compiler from starting on all strips at once.
+            dots, *strip = lax.cond(wanted, work, lambda *same: same, *strip)
+            strips.append(strip)
+        weighted, *gradients = (jnp.concatenate(s, axis=1) for s in zip(*strips, strict=True))
         results = [(part, refs.d_hidden, i * inner + column) for i, part in enumerate(gradients)]
         results.append((weighted, refs.weighted, column))
         memory.await_buffers()
         piece.release()
         buffers.append(refs.buffers.at[piece.half])
-        memory.send(buffers, results, tile.row, tile.real & (column < inner))
+        memory.send(buffers, results, tile.row, wanted)
         target = refs.dots.at[lax.div(tile.column, width), rows_of(tile)]
         last = column == tile.column + (width - DEPTH)
         pl.when(last & tile.real)(lambda: memory.store_directly(target, dots))

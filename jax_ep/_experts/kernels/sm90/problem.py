@@ -121,7 +121,7 @@ class Problem(NamedTuple):
         return lax.div(tile.row, HALF), jnp.int32(1)
 
 
-def ceil_div(a: jax.Array, b: int) -> jax.Array:
+def ceil_div(a: jax.Array, b: jax.Array | int) -> jax.Array:
     return lax.div(a + (b - 1), b)
 
 

@@ -26,11 +26,13 @@ from jax_ep._experts.kernels.sm90.problem import (
     Stage,
     Tile,
     Tiling,
+    ceil_div,
 )
 
-_BAND = 4  # rows of tiles
+# Tiles run in bands of rows, column by column. A band of a stays in the L2 cache while b passes.
+_BAND_BYTES = 12 * 2**20
 # Loading a's block and starting a step cost about as much as this many more columns.
-_STEP_COST = 32
+_STEP_COST = 80
 
 
 def product(
@@ -134,12 +136,14 @@ def outer_product(
     paired = index is not None and shape[0] > HEIGHT
     height = HEIGHT * (1 + paired)
     down, across = pl.cdiv(shape[0], height), pl.cdiv(shape[1], width)
-    count = sizes.size * down * across
+    count, band = sizes.size * down * across, _band(height, right.shape[-2] // sizes.shape[-1])
     groups = tiles.outer_groups(left if index is None else index[..., None], right, sizes)
 
     def tile(refs: Any, number: jax.Array) -> Tile:
         group = lax.div(number, down * across)
-        i, j = _in_bands(lax.rem(number, down * across), down, across)
+        number = lax.rem(number, down * across)
+        top = lax.div(number, band * across) * band
+        i, j = _in_band(number, top, lax.min(down - top, band), across)
         size, first, second = (refs.table[group, field] for field in range(3))
         steps = jnp.where(size > 0, lax.div(lax.rem(first, STRIPE) + size + (DEPTH - 1), DEPTH), 0)
         high = lax.min(shape[0] - i * height, height)
@@ -201,15 +205,25 @@ def row_tiling(
     """The input `table`, and tiles that cover each group's rows."""
     across = pl.cdiv(columns, width)
     paired = all_rows >= 2 * HEIGHT * groups.size.size
-    rows, down = tiles.row_tiles(groups, all_rows, HEIGHT * (1 + paired), STRIPE)
+    height = HEIGHT * (1 + paired)
+    rows, down = tiles.row_tiles(groups, all_rows, height, STRIPE)
+    # A band has one expert's tiles, or that expert's matrix would be read for two bands.
+    count = lax.max(rows.total, 1)
+    band = ceil_div(count, ceil_div(count, _band(height, steps * DEPTH)))
+    within = lax.rem(rows.place, band)
+    top = jnp.arange(within.size, dtype=within.dtype) - within
+    fields = top, lax.min(band, count - rows.place + within), *rows[:5]
 
     def tile(refs: Any, number: jax.Array) -> Tile:
-        i, j = _in_bands(number, refs.table[0], across)
-        left, right, matrix, low, high = (refs.table[1 + i * 5 + field] for field in range(5))
+        def read(i: jax.Array, *wanted: int) -> list[jax.Array]:
+            return [refs.table[1 + i * len(fields) + field] for field in wanted]
+
+        i, j = _in_band(number, *read(lax.div(number, across), 0, 1), across)
+        left, right, matrix, low, high = read(i, 2, 3, 4, 5, 6)
         own = jnp.where(matrix < 0, 0, steps)
         return Tile(own, matrix, right, j * width, low, high, left - right, right, high)
 
-    table = jnp.concatenate([down[None], jnp.stack(rows, axis=1).ravel()])
+    table = jnp.concatenate([down[None], jnp.stack(fields, axis=1).ravel()])
     return table, Tiling(
         width, paired, rows.left.size * across, lambda r: r.table[0] * across, tile
     )
@@ -271,9 +285,13 @@ def _pad(array: jax.Array, height: int, width: int) -> jax.Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + padding)
 
 
-def _in_bands(index: jax.Array, down: jax.Array | int, across: int) -> tuple[jax.Array, jax.Array]:
-    """Orders tiles so that those running together share operands in the L2 cache."""
-    top = lax.div(index, _BAND * across) * _BAND
-    height = jnp.minimum(down - top, _BAND)
-    within = index - top * across
-    return top + lax.rem(within, height), lax.div(within, height)
+def _band(height: int, depth: int) -> int:
+    """The most rows of tiles in a band."""
+    return max(1, _BAND_BYTES // (2 * height * max(depth, 1)))
+
+
+def _in_band(
+    number: jax.Array, top: jax.Array, rows: jax.Array, across: int
+) -> tuple[jax.Array, jax.Array]:
+    within = number - top * across
+    return top + lax.rem(within, rows), lax.div(within, rows)
