@@ -29,6 +29,8 @@ _DEFAULT_FACTOR = 1.75
 _FEW_ROWS = 4096
 # The default factor is this much above that load: one part in so many.
 _SPARE_SHARE = 16
+# Up to this many on a rank, one exchange that plans and sends rows beats the fused round's three.
+_FEW_SLOTS = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +46,7 @@ class Round:
     unique_ids: bool = False
     fused: Fused | None = None
 
-    def fusing(self, x: jax.Array, params: Any) -> tuple["Round", Any]:
+    def fusing(self, x: jax.Array, slots: int, params: Any) -> tuple["Round", Any]:
         """This round and its parameters, for the fused experts if those can run it.
 
         All of a layer's rounds must decide alike, or a token's bits would depend on its round.
@@ -54,8 +56,11 @@ class Round:
             return self, params
         if self.options.weights_first or len(self.micro_batches(len(x))) > 1:
             return self, params
-        prepared, devices = network._prepared(params, x), self.group._topology.devices
+        devices = self.group._topology.devices
         on_gpu = (devices[0].platform if devices else jax.default_backend()) == "gpu"
+        if on_gpu and self.group.size > 1 and slots <= _FEW_SLOTS and not self.options.precise:
+            return self, params
+        prepared = network._prepared(params, x)
         fused = Fused.of(network, x, prepared, on_gpu)
         return dataclasses.replace(self, fused=fused), prepared if fused else params
 

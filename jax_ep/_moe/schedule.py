@@ -68,7 +68,7 @@ def run_rounds(
         ids = placement.route(ids, group=group)
         params = arguments.replicated(params, specs, placement, group)
         one_round = dataclasses.replace(one_round, num_experts=placement.num_replicas)
-    one_round, params = one_round.fusing(x, params)
+    one_round, params = one_round.fusing(x, ids.size, params)
     routed = _axes.varying(ids)
     ids = _axes.vary(ids, _axes.varying(x))
 

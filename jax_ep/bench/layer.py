@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
 import sys
 import time
@@ -123,7 +124,9 @@ def _report(args: argparse.Namespace, model: Model, groups: Any, out: _output.Ou
     shape = {"ranks": case.ranks, "tokens": case.tokens, "hidden": case.hidden}
     shape |= {"experts": case.experts, "slots": case.slots, "intermediate": model.intermediate}
     out.show("\nR={} T={} H={} E={} K={} F={} ".format(*shape.values()) + str(case.dtype))
-    rate = _timing.dense_rate(case.dtype)
+    measured = _rows(args, model, groups)
+    # Straight after the layer, so that both find the device equally warm.
+    first, rate = next(measured), _timing.dense_rate(case.dtype)
     limit = model.operations * model.ranks.sharing() / case.ranks / rate * 1e3
     out.show(f"The limit is {limit:.2f} ms, at a dense product's {rate / 1e12:.3g} TFLOP/s.")
     out.show(
@@ -131,7 +134,7 @@ def _report(args: argparse.Namespace, model: Model, groups: Any, out: _output.Ou
     )
     # Sums are rounded at other points, and a GPU multiplies float32 with ten bits by default.
     tolerance = 4 * max(float(jnp.finfo(case.dtype).eps), 2**-10)
-    for row in _rows(args, model, groups):
+    for row in itertools.chain([first], measured):
         row["over_limit"] = row["ms"] / limit / (args.stack if row["name"] == "stack" else 1)
         row["right"] = row["error"] is None or row["error"] <= tolerance
         error = "" if row["error"] is None else f"{row['error']:.1e}"

@@ -17,7 +17,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 import jax_ep
 from jax_ep._experts import fused, select
-from jax_ep._moe import logits
+from jax_ep._moe import logits, rounds
 from jax_ep.models.families import MODELS
 from tests.support import contract
 
@@ -28,7 +28,7 @@ NETWORKS = {
     "relu2": jax_ep.FeedForward(MODELS["nemotron3"].activation, gated=False),
     "clamped": jax_ep.FeedForward(gated=MODELS["gpt-oss"].gated),
     # Not finite at zero, which is what padding holds.
-    "singular": jax_ep.FeedForward(lambda g: g * g / abs(g)),
+    "singular": jax_ep.FeedForward(gated=lambda g, u: g * u * jax.lax.rsqrt(g * g + u * u)),
 }
 
 
@@ -47,7 +47,7 @@ def padded():
         return experts if HOPPER else fused.Fused(experts.network, 64, None)
 
     jax_ep._moe.layer._program.cache_clear()
-    with mock.patch.object(fused.Fused, "of", of):
+    with mock.patch.object(fused.Fused, "of", of), mock.patch.object(rounds, "_FEW_SLOTS", 0):
         yield
     jax_ep._moe.layer._program.cache_clear()
 

@@ -83,6 +83,8 @@ def row_tiles(groups: Groups, num_rows: int, height: int, align: int) -> tuple[T
     # The default method is a loop, with kernel launches for each step.
     group = jnp.searchsorted(ends[:-1], index, side="right", method="compare_all")
     columns = jnp.stack([*groups, lead, counts, ends - counts])
+    # Fused into what reads them, the search and the sums would be repeated for every element.
+    columns, group = jax.lax.optimization_barrier((columns, group))
     size, left, right, matrix, lead, count, first = columns[:, group]
     offset = (index - first) * height - lead
     high = jnp.where(index < ends[-1], jnp.minimum(size - offset, height), 0)

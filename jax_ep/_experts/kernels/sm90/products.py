@@ -30,9 +30,10 @@ from jax_ep._experts.kernels.sm90.problem import (
 )
 
 # Tiles run in bands of rows, column by column. A band of a stays in the L2 cache while b passes.
-_BAND_BYTES = 12 * 2**20
+# An outer product's is smaller, since its results stream through the cache far faster.
+_BAND_BYTES, _OUTER_BAND_BYTES = 8 * 2**20, 4 * 2**20
 # Loading a's block and starting a step cost about as much as this many more columns.
-_STEP_COST = 80
+_STEP_COST = 32
 
 
 def product(
@@ -136,7 +137,8 @@ def outer_product(
     paired = index is not None and shape[0] > HEIGHT
     height = HEIGHT * (1 + paired)
     down, across = pl.cdiv(shape[0], height), pl.cdiv(shape[1], width)
-    count, band = sizes.size * down * across, _band(height, right.shape[-2] // sizes.shape[-1])
+    count = sizes.size * down * across
+    band = _band(_OUTER_BAND_BYTES, height, right.shape[-2] // sizes.shape[-1])
     groups = tiles.outer_groups(left if index is None else index[..., None], right, sizes)
 
     def tile(refs: Any, number: jax.Array) -> Tile:
@@ -209,7 +211,7 @@ def row_tiling(
     rows, down = tiles.row_tiles(groups, all_rows, height, STRIPE)
     # A band has one expert's tiles, or that expert's matrix would be read for two bands.
     count = lax.max(rows.total, 1)
-    band = ceil_div(count, ceil_div(count, _band(height, steps * DEPTH)))
+    band = ceil_div(count, ceil_div(count, _band(_BAND_BYTES, height, steps * DEPTH)))
     within = lax.rem(rows.place, band)
     top = jnp.arange(within.size, dtype=within.dtype) - within
     fields = top, lax.min(band, count - rows.place + within), *rows[:5]
@@ -285,9 +287,9 @@ def _pad(array: jax.Array, height: int, width: int) -> jax.Array:
     return jnp.pad(array, [(0, 0)] * (array.ndim - 2) + padding)
 
 
-def _band(height: int, depth: int) -> int:
+def _band(room: int, height: int, depth: int) -> int:
     """The most rows of tiles in a band."""
-    return max(1, _BAND_BYTES // (2 * height * max(depth, 1)))
+    return max(2, room // (2 * height * max(depth, 1)))
 
 
 def _in_band(
