@@ -103,14 +103,14 @@ def _sparse_matmul(
     if weights_first := self.config.decoder_block == DecoderBlockType.LLAMA4:
         weights = jax.nn.sigmoid(weights.astype(jnp.float32))
 
-    halves = jnp.split(w0_kernel, 2, -1) if w1_kernel is None else (w0_kernel, w1_kernel)
-    params = {"w_in": jnp.stack(halves, 2), "w_out": wo_kernel}
-    (tensor,) = self._logical_to_mesh_axes(("mlp_no_fsdp",))
-    experts = group._axis
-    specs = {"w_in": P(experts, None, None, tensor), "w_out": P(experts, tensor, None)}
-    *rows, columns = self._logical_to_mesh_axes(self.wi_kernel_axes)
+    gate, up = jnp.split(w0_kernel, 2, -1) if w1_kernel is None else (w0_kernel, w1_kernel)
+    params = {"w_gate": gate, "w_up": up, "w_out": wo_kernel}
+    experts, (tensor,) = group._axis, self._logical_to_mesh_axes(("mlp_no_fsdp",))
+    first, first_stored = P(experts, None, tensor), self._logical_to_mesh_axes(self.wi_kernel_axes)
+    specs = {"w_gate": first, "w_up": first, "w_out": P(experts, tensor, None)}
     stored = {
-        "w_in": P(*rows, None, columns),
+        "w_gate": first_stored,
+        "w_up": first_stored,
         "w_out": self._logical_to_mesh_axes(self.wo_kernel_axes),
     }
     if wo_bias is not None:

@@ -183,7 +183,7 @@ def test_a_scanned_model():
     assert_same(model_gradients(remat_policy="minimal"), expected)
 
 
-def test_a_policy_with_maxtexts_names_saves_matmuls():
+def test_a_policy_with_maxtexts_names_keeps_the_first_fused_product():
     install()
     with configured({"expert": 8}) as (config, mesh):
         merge, state = randomised(lambda: make_layer(config, mesh), mesh)
@@ -192,9 +192,12 @@ def test_a_policy_with_maxtexts_names_saves_matmuls():
             policy = jax.checkpoint_policies.save_only_these_names(*names)
             layer = jax.checkpoint(lambda state, x: merge(state)(x)[0].sum(), policy=policy)
             x = jax.ShapeDtypeStruct((BATCH, LENGTH, HIDDEN), jnp.float32)
-            return str(jax.make_jaxpr(jax.value_and_grad(layer))(state, x)).count("grouped_matmul")
+            return str(jax.make_jaxpr(jax.value_and_grad(layer))(state, x)).count(
+                "experts_first_product"
+            )
 
-        assert work("moe_mlpwi_0") == work("moe_mlpwi_1") == work("mlpwi_0") < work()
+        assert work("moe_mlpwi_0") == work("moe_mlpwi_1") == work("mlpwi_0") == 1
+        assert work() == 2
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support.nn_cases import (
     INTERMEDIATE,
     Model,
     cpu_group,
+    equations,
     local_group,
     small,
 )
@@ -77,13 +78,13 @@ def test_linen_trains_the_parameters_and_not_the_selection_bias():
 
 
 def test_parameters_are_cast_in_one_order_whatever_the_hash_seed():
-    layer = nnx.eval_shape(lambda: small(local_group(), shared_intermediate=4, latent=3))
+    layer = nnx.eval_shape(lambda: small(cpu_group(1), shared_intermediate=4, latent=3))
     graph, state = nnx.split(layer)
     x = jax.ShapeDtypeStruct((2, HIDDEN), jnp.bfloat16)
     jaxpr = jax.make_jaxpr(lambda state, x: nnx.merge(graph, state)(x))(state, x).jaxpr
-    casts = [e.invars[0] for e in jaxpr.eqns if e.primitive.name == "convert_element_type"]
-    order = [jaxpr.invars.index(var) for var in casts if var in jaxpr.invars]
-    assert len(order) == 6 and order == sorted(order)
+    shapes = [a.shape for a in jax.tree.leaves(state) if a.shape != layer.router_kernel.shape]
+    casts = [e for e in equations(jaxpr) if e.primitive.name == "convert_element_type"]
+    assert [shape for e in casts if (shape := e.invars[0].aval.shape) in shapes] == shapes
 
 
 @pytest.mark.parametrize("make_group", [local_group, cpu_group])

@@ -1,7 +1,6 @@
 """`nn.MoE`'s variables: their types, their low-rank terms, their metadata and their checkpoints."""
 
 import jax
-import jax.extend
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -20,6 +19,7 @@ from tests.support.nn_cases import (
     Model,
     cheap,
     cpu_group,
+    equations,
     factory,
     local_group,
     make_mesh,
@@ -79,7 +79,7 @@ def test_quantised_arrays_are_refused(dtype):
 def test_under_checking_flags():
     router = jax_ep.Router(top_k=2, balance="sequence")
     with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"):
-        layer = abstract(**EVERYTHING | {"use_bias": False}, router=router, dtype=jnp.bfloat16)
+        layer = abstract(**EVERYTHING, router=router, dtype=jnp.bfloat16)
         y = traced(layer, segment_ids=np.ones(4, "i2")).out_avals[0]
     assert (y.shape, y.dtype) == (X.shape, jnp.bfloat16)
 
@@ -179,12 +179,6 @@ def test_lora_starts_as_nothing_and_merges_into_the_weights():
     for name in "experts", "shared":
         for key, expected in moe_oracle.merged(before[name], 1.5).items():
             moe_oracle.assert_close(getattr(getattr(layer, name), key)[...], expected, 2**-8)
-
-
-def equations(jaxpr):
-    for equation in jaxpr.eqns:
-        inner = list(jax.extend.core.jaxprs_in_params(equation.params))
-        yield from (e for sub in inner for e in equations(sub)) if inner else [equation]
 
 
 @pytest.mark.parametrize("capacity_factor", [None, 0.5])

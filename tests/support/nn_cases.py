@@ -1,6 +1,7 @@
 """Small `nn.MoE` layers, their references and their meshes."""
 
 import jax
+import jax.extend
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -169,3 +170,9 @@ def factory(mesh, **more):
 def cheap(key, shape, dtype):
     """Random numbers are slow to compile."""
     return jnp.full(shape, jax.random.key_data(key)[0], dtype)
+
+
+def equations(jaxpr):
+    for equation in jaxpr.eqns:
+        inner = list(jax.extend.core.jaxprs_in_params(equation.params))
+        yield from (e for sub in inner for e in equations(sub)) if inner else [equation]
