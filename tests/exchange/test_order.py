@@ -61,7 +61,7 @@ class OrderTest(parameterized.TestCase):
             plan = jax_ep.make_plan(ids, group=group, num_experts=4)
             rows = jax_ep.redispatch(x, plan)
 
-            # JAX removes nothing from a while loop.
+            # Before 0.12, JAX removes nothing from a while loop, and leaves that to XLA.
             def body(state):
                 turn, _, rows = state
                 return turn + 1, jax_ep.combine(rows, plan), rows + jax_ep.redispatch(x, plan)
@@ -70,7 +70,6 @@ class OrderTest(parameterized.TestCase):
 
         inputs = self.rig.put(group, contract.layer_inputs(group.size))
         lowered = jax.jit(self.rig.spmd(group, loop)).lower(*inputs)
-        self.assertRegex(lowered.as_text(), r"custom_call @jax_ep_\w*combine")
         targets = " ".join(re.findall(r'custom_call_target="(\w+)"', lowered.compile().as_text()))
         self.assertIn("dispatch", targets)
         self.assertNotIn("combine", targets)
