@@ -19,7 +19,7 @@ from typing import Any
 import jax
 from jax._src import distributed
 from jax._src.core import NamedAxisEffect
-from jax.extend.core import JaxprEqn, Primitive, primitives, set_current_trace
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, primitives, set_current_trace
 from jax.interpreters import partial_eval
 
 NEWEST_TESTED = (0, 12, 1)  # as in .ci/run
@@ -41,6 +41,12 @@ def axis_effects(axes: Sequence[Any]) -> set[Any]:
 def axes_used(jaxpr: Any) -> set[Any]:
     """The named axes that a jaxpr communicates over."""
     return {effect.name for effect in jaxpr.effects if isinstance(effect, NamedAxisEffect)}
+
+
+def without_constants(jaxpr: Any) -> Any:
+    """The same program, with its constants as first inputs. Newer jaxprs hold their values."""
+    inputs, about = [*jaxpr.constvars, *jaxpr.invars], jaxpr.debug_info.with_unknown_names()
+    return Jaxpr([], inputs, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, debug_info=about)
 
 
 def is_pure(eqn: Any) -> bool:

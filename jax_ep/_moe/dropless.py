@@ -57,7 +57,7 @@ def run(
     def hoisted(step: Step) -> tuple[Step, list[int], Axes]:
         """The step with its tracers moved to `arrays`, their places, and its collectives' axes."""
         traced = jax.make_jaxpr(lambda i, a: step(i, *jax.tree.unflatten(tree, a)))(ids, leaves)
-        jaxpr, constants = traced.jaxpr, list(traced.consts)
+        jaxpr, constants = compat.without_constants(traced.jaxpr), list(traced.consts)
         axes = compat.axes_used(jaxpr)
         moved = {}
         for i, constant in enumerate(constants):
@@ -72,7 +72,7 @@ def run(
 
         def pure(ids: jax.Array, given: Sequence[jax.Array]) -> tuple[jax.Array, jax.Array]:
             closed = [given[moved[i]] if i in moved else c for i, c in enumerate(constants)]
-            y, left = jax.core.eval_jaxpr(jaxpr, closed, ids, *given[:count])
+            y, left = jax.core.eval_jaxpr(jaxpr, [], *closed, ids, *given[:count])
             return y, left
 
         return pure, list(moved.values()), ordered(axes)
