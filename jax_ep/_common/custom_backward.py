@@ -19,7 +19,7 @@ from jax_ep._common import compat
 
 # (*known, *tangents) -> a tangent. Its parameters are `push(known, tangents)`, which gives that,
 # and `pull(known, cotangent)`, which gives a list.
-_tangent_p = Primitive("ep_tangent")
+_tangent_p = Primitive("jax_ep_custom_tangent")
 
 
 def call(

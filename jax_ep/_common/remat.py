@@ -11,7 +11,7 @@ from jax.interpreters import ad, batching, mlir
 
 from jax_ep._common import compat
 
-_named_p = Primitive("ep_named")
+_named_p = Primitive("jax_ep_named")
 _named_p.def_impl(lambda array: array)
 _named_p.def_abstract_eval(lambda aval: aval)
 mlir.register_lowering(_named_p, lambda _, array: [array])

@@ -45,6 +45,8 @@ def all_checks(leaks):
     with (
         tracing_checks(leaks),
         jax.transfer_guard("disallow"),
+        # JAX's own search for infinities copies a GPU's results to the host.
+        jax.transfer_guard_device_to_host("allow"),
         jax.debug_infs(True),
         jax.debug_nans(True),
     ):
