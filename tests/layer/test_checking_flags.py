@@ -157,7 +157,11 @@ def training_step(layer, dtype):
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize(("place", "dtype"), [("local", F32), (AxisType.Auto, BF16)], ids=str)
+@pytest.mark.parametrize(
+    ("place", "dtype"),
+    [("local", F32), pytest.param(AxisType.Auto, BF16, marks=pytest.mark.once)],
+    ids=str,
+)
 def test_layers_are_made_and_lowered(name, place, dtype):
     with tracing_checks(leaks=place == "local"):
         make_program, *inputs = training_step(make_layer(make_group(place), name), dtype)
@@ -165,12 +169,14 @@ def test_layers_are_made_and_lowered(name, place, dtype):
     assert dx.dtype == dtype
 
 
+@pytest.mark.once
 def test_a_training_step_gives_the_same_results():
     layer = make_layer(make_group(AxisType.Auto), "rounds")
     assert_same_under_checks(*training_step(layer, F32), leaks=False)
 
 
 @pytest.mark.parametrize("place", ["local", AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.once
 def test_a_layer_is_made_with_jit_disabled(place):
     group = make_group(place)
     expected = nnx.state(make_layer(group, "plain"))
