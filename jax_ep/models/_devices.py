@@ -144,20 +144,26 @@ class Reader:
         kept = [self._stack, parameter.routed, *[True] * len(inner)]
         shape = tuple(itertools.compress((len(layers), len(rows), *inner), kept))
         shards: dict[Any, jax.Array] = {}
-        for some_layers, some_rows in parts:
-            host = _host.zeros((len(some_layers), len(some_rows), *sent), dtype)
+        # One part is read while the one before is sent. Fresh pages would cost more than either.
+        buffers = [_host.zeros((*map(len, parts[0]), *sent), dtype) for _ in parts[:2]]
+        for number, (some_layers, some_rows) in enumerate(parts):
+            host = buffers[number % 2][:, : len(some_rows)]
+            if parameter.routed and number >= 2:
+                experts = self._homes[some_layers.start, some_rows]
+                host[0, experts >= self._layout.architecture.num_experts] = 0
             host = np.moveaxis(host, -1, axis)
             _host.run(self._jobs(parameter, host, some_layers, some_rows), done)
             host = host.reshape(*itertools.compress(host.shape, kept))
             start = some_layers.start, some_rows.start - rows.start, *[0] * len(inner)
+            jax.block_until_ready([*shards.values()])
             for device, cut in cuts.items():
                 part = jax.device_put(np.moveaxis(host[..., *cut], axis, -1), device)
                 if len(parts) > 1 or turned:
                     if device not in shards:
                         shards[device] = jnp.zeros(shape, dtype, device=device)
                     part = _insert(shards[device], part, [*itertools.compress(start, kept)], axis)
-                shards[device] = part.block_until_ready()
-            del host
+                shards[device] = part
+        jax.block_until_ready([*shards.values()])
         return shards
 
     def _jobs(

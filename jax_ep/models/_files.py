@@ -39,14 +39,19 @@ class Stored:
 
     def read(self, start: int, stop: int, matrix: int = 0) -> np.ndarray:
         """Up to 1024 rows of one of the matrices that the last two axes hold."""
-        rows, columns = (1, 1, *self.shape)[-2:]
-        size = columns * self.dtype.itemsize
+        size = (1, *self.shape)[-1] * self.dtype.itemsize
         data = spaced_rows(stop - start, size, np.dtype(np.uint8))
+        self.read_into(data, start, matrix)
+        return data.view(self.dtype)
+
+    def read_into(self, data: np.ndarray, start: int, matrix: int) -> None:
+        """Fills contiguous rows of bytes in turn, from a row of one of the matrices on."""
+        rows, columns = (1, 1, *self.shape)[-2:]
+        offset = self.offset + (matrix * rows + start) * columns * self.dtype.itemsize
         with self.path.open("rb", buffering=0) as file:
-            count = os.preadv(file.fileno(), [*data], self.offset + (matrix * rows + start) * size)
+            count = os.preadv(file.fileno(), [*data], offset)
         if count != data.size:
             raise ValueError(f"{self.path}: expected {self.name}, found the file cut off. {AGAIN}")
-        return data.view(self.dtype)
 
     def mapped(self) -> np.ndarray:
         size = math.prod(self.shape) * self.dtype.itemsize

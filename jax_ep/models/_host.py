@@ -74,10 +74,19 @@ def jobs(tensor: Tensor, view: np.ndarray, matrix: int = 0) -> Iterator[Job]:
         rows = tensor.stored_shape[-2]
     if rows == 1:
         view = view[None]
-    step = max(min(_BLOCK_ELEMENTS // view[0].size, _BLOCK_ROWS), 1)
+    step = max(_BLOCK_ELEMENTS // view[0].size, 1)
+    as_stored = (
+        isinstance(tensor, Stored) and tensor.dtype == view.dtype and view.flags.c_contiguous
+    )
+    fill, step = (_read, step) if as_stored else (_fill, min(step, _BLOCK_ROWS))
     for i in range(0, len(view), step):
         first, last = (j * (rows // len(view)) for j in (i, min(i + step, len(view))))
-        yield functools.partial(_fill, view[i : i + step], tensor, first, last, matrix)
+        yield functools.partial(fill, view[i : i + step], tensor, first, last, matrix)
+
+
+def _read(view: np.ndarray, tensor: Any, first: int, last: int, matrix: int) -> int:
+    tensor.read_into(view.reshape(1, -1).view(np.uint8), first, matrix)
+    return view.nbytes
 
 
 def _fill(view: np.ndarray, tensor: Tensor, first: int, last: int, matrix: int) -> int:
