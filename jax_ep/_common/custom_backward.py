@@ -39,17 +39,17 @@ def call(
 
     def result(fixed: Any, arrays: Sequence[jax.Array]) -> jax.Array:
         with compat.binding_axes(axes):
-            return forward(fixed, tree.unflatten(arrays), False)[0]
+            return forward(fixed, jax.tree.unflatten(tree, arrays), False)[0]
 
     def differentiate(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
         fixed, arrays = primals
         with compat.binding_axes(axes):
-            y, residuals = forward(fixed, tree.unflatten(arrays), True)
+            y, residuals = forward(fixed, jax.tree.unflatten(tree, arrays), True)
         known, known_tree = jax.tree.flatten((fixed, arrays, residuals))
         moving = [i for i, t in enumerate(tangents[1]) if not isinstance(t, SymbolicZero)]
 
         def push(known: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> jax.Array:
-            fixed, arrays, _ = known_tree.unflatten(known)
+            fixed, arrays, _ = jax.tree.unflatten(known_tree, known)
 
             def of_moving(*values: jax.Array) -> jax.Array:
                 given = dict(zip(moving, values, strict=True))
@@ -58,9 +58,9 @@ def call(
             return jax.jvp(of_moving, [arrays[i] for i in moving], list(tangents))[1]
 
         def pull(known: Sequence[jax.Array], cotangent: jax.Array) -> list[jax.Array]:
-            fixed, arrays, residuals = known_tree.unflatten(known)
+            fixed, arrays, residuals = jax.tree.unflatten(known_tree, known)
             with compat.binding_axes(axes):
-                gradients = backward(fixed, tree.unflatten(arrays), residuals, cotangent)
+                gradients = backward(fixed, jax.tree.unflatten(tree, arrays), residuals, cotangent)
                 return [jax.tree.leaves(gradients)[i]() for i in moving]
 
         operands = *known, *(tangents[1][i] for i in moving)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,9 @@ Params = Mapping[str, jax.Array]
 Gradient = Callable[[], jax.Array]
 
 
-class Rows(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
     """A rank's rows, in expert order."""
 
     sizes: jax.Array  # int32[L]
@@ -54,8 +56,8 @@ class Fused:
         active, *hidden = self._run(
             steps.first_product, rows, *operands, keep_hidden=keep, **self._activation()
         )
-        operands = active, [params["w_out"]], params.get("b_out")
-        (out,) = self._run(steps.row_product, rows, *operands, transposed=False)
+        w_out, b_out = params["w_out"], params.get("b_out")
+        (out,) = self._run(steps.row_product, rows, active, [w_out], b_out, transposed=False)
         return out, self.network._named(hidden[0]) if keep else None
 
     def backward(

@@ -57,7 +57,7 @@ def _step(definition: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.
             given = dict(zip(moving, values, strict=True))
             return defined(*(given.get(i, x) for i, x in enumerate(primals)), **params)
 
-        return jax.jvp(of_moving, *([x[i] for i in moving] for x in (primals, tangents)))
+        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
 
     def batch(arrays: Sequence[Any], dims: Sequence[Any], **params: Any) -> Any:
         pairs = list(zip(arrays, dims, strict=True))
@@ -195,8 +195,8 @@ def weight_gradient(
     transposed: bool,
 ) -> list[jax.Array]:
     """Each group's tokens, transposed, times some columns of its rows; or that transposed."""
-    sides = _gather(tokens, index, sizes), rows[:, columns.start : columns.stop]
-    return [outer_product(*sides[:: -1 if transposed else 1], sizes)]
+    left, right = _gather(tokens, index, sizes), rows[:, columns.start : columns.stop]
+    return [outer_product(right, left, sizes) if transposed else outer_product(left, right, sizes)]
 
 
 def bias_of_rows(bias: jax.Array, sizes: jax.Array, rows: int) -> jax.Array:

@@ -5,7 +5,6 @@ the matmuls gather their rows. The output's cotangent crosses the same way, unwe
 """
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -40,7 +39,8 @@ def run(
         return way.total(out, weights, options.precise), (tokens, rows, hidden)
 
     def backward(way: Any, inputs: Any, residuals: Any, cotangent: jax.Array) -> Any:
-        d_rows, d_weights, d_params = experts.backward(inputs[2], *residuals, way.send(cotangent))
+        (_, _, params), (tokens, rows, hidden), sent = inputs, residuals, way.send(cotangent)
+        d_rows, d_weights, d_params = experts.backward(params, tokens, rows, hidden, sent)
         return lambda: way.total(d_rows()), lambda: way.to_slots(d_weights()), d_params
 
     way, inputs = axes.vary((way, (x, weights, params)))
@@ -120,7 +120,7 @@ class InPlace:
         # Masked slots are sorted behind every expert.
         keys = jnp.where(ids < 0, num_experts, ids).ravel()
         numbers = jnp.arange(ids.size, dtype=jnp.int32)
-        keys, slots = jax.lax.sort((keys, numbers), num_keys=1, is_stable=True)
+        keys, slots = jax.lax.sort_key_val(keys, numbers, is_stable=True)
         rows = numbers + padding.at[keys].get(mode="clip")
         rows = jnp.where(keys < num_experts, rows, -1)
 
@@ -151,10 +151,10 @@ class InPlace:
 
     def total(self, rows: jax.Array, weights: Any = None, precise: bool = False) -> jax.Array:
         terms = rows.at[self.row_of_slot].get(mode="clip", wrap_negative_indices=False)
-        real = functools.partial(jnp.where, self.row_of_slot[..., None] >= 0)
-        terms = real(terms.astype(jnp.float32), 0)
+        real = self.row_of_slot[..., None] >= 0
+        terms = jnp.where(real, terms.astype(jnp.float32), 0)
         if weights is not None:
-            terms *= real(weights[..., None], 0)
+            terms *= jnp.where(real, weights[..., None], 0)
         return terms.sum(1).astype(rows.dtype)
 
     def to_slots(self, values: jax.Array) -> jax.Array:

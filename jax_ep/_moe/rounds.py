@@ -135,7 +135,8 @@ class Round:
             # The slots that a given capacity keeps must not depend on the device.
             ids = jnp.where(make_plan(ids, **self._planning(capacity)).kept, ids, -1)
         rows = worst_case_rows(capacity, 1, local, alignment)
-        plan = make_plan(ids, **self._planning(rows) | {"alignment": alignment, "zero_tail": False})
+        padded = dataclasses.replace(self, alignment=alignment, zero_tail=False)
+        plan = make_plan(ids, **padded._planning(rows))
         return fused_round.Exchanged(plan), plan.kept
 
     def _overlapped(

@@ -117,6 +117,7 @@ class Model:
 
         def module(ids: Any, x: jax.Array, params: Any) -> Any:
             y, stats = nnx.merge(graph, params)(x, expert_ids=ids, return_routing=True)
+            assert stats.routing is not None
             return y, (stats.routing.expert_ids, stats.rounds)
 
         return module

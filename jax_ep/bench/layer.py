@@ -66,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _model(args: argparse.Namespace, case: Case, ranks: Ranks) -> Model:
     known = MODELS.get(case.model or "")
-    network = jax_ep.FeedForward(*([known.activation, known.gated] if known else []))
+    network = jax_ep.FeedForward(known.activation, known.gated) if known else jax_ep.FeedForward()
     width = args.intermediate or (known.intermediate if known else max(case.hidden // 2, 1))
     return Model(case, ranks, network, width, args.shared or 0, bool(known and known.use_bias))
 

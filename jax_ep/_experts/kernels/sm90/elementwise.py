@@ -72,7 +72,8 @@ def _evaluate(jaxpr: Any, arguments: Any) -> list[Any]:
         return None
 
     def read(atom: Any) -> Any:
-        return jnp.asarray(atom.val, atom.aval.dtype) if isinstance(atom, Literal) else values[atom]
+        dtype = atom.aval.dtype
+        return jnp.asarray(atom.val, dtype) if isinstance(atom, Literal) else values[atom]
 
     for eqn in jaxpr.eqns:
         operands = list(map(read, eqn.invars))

@@ -97,7 +97,7 @@ def send(
     plgpu.commit_smem()
 
     @pl.when(wanted)
-    def _() -> None:
+    def copy() -> None:
         for buffer, (values, out, column) in zip(buffers, results, strict=True):
             span = pl.ds(row, HALF), pl.ds(column, values.shape[1])
             target = out.at[span[::-1] if transposed else span]

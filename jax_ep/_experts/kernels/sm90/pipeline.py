@@ -138,7 +138,7 @@ class _Ring:
             ptx.await_signal(self.refs.signals, place, remainder(lax.div(use, self.length), 2))
         return stage
 
-    def release(self, use: jax.Array, wanted: jax.Array) -> None:
+    def release(self, use: jax.Array, wanted: jax.Array | bool) -> None:
         barrier = self.refs.empty.at[remainder(use, self.length)]
         pl.when(wanted)(lambda: plgpu.barrier_arrive(barrier))
 

@@ -50,7 +50,7 @@ class Tiling(NamedTuple):
     width: int  # the columns of each of b's parts
     paired: bool  # Two blocks share a tile of twice the height, and so its loads of b.
     most: int
-    count: Callable[[Any], jax.Array]  # (refs)
+    total: Callable[[Any], jax.Array]  # (refs)
     tile: Callable[[Any, jax.Array], Tile]  # (refs, number)
 
 

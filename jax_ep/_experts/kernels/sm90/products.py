@@ -220,7 +220,8 @@ def row_tiling(
         def read(i: jax.Array, *wanted: int) -> list[jax.Array]:
             return [refs.table[1 + i * len(fields) + field] for field in wanted]
 
-        i, j = _in_band(number, *read(lax.div(number, across), 0, 1), across)
+        top, length = read(lax.div(number, across), 0, 1)
+        i, j = _in_band(number, top, length, across)
         left, right, matrix, low, high = read(i, 2, 3, 4, 5, 6)
         own = jnp.where(matrix < 0, 0, steps)
         return Tile(own, matrix, right, j * width, low, high, left - right, right, high)

@@ -27,7 +27,6 @@ def gather(
     each thread serves 16 rows. `target` is part of a buffer that is `lines` times as wide. The
     next 128 bytes are fetched too, since memory is slow at scattered reads as short as this.
     """
-    stripe = lines * 1024
     text = [
         ".reg .b32 piece, group, at, start, to; .reg .b64 base, from;",
         ".reg .v4 .b32 rows<4>; .reg .pred none;",
@@ -35,10 +34,10 @@ def gather(
         "mad.lo.u32 at, $2, 256, $1; mad.lo.u32 at, group, 64, at;",
         *(f"ld.shared.v4.b32 rows{i}, [at + {16 * i}];" for i in range(4)),
         "mad.lo.u32 to, piece, 8, $3; mad.wide.u32 base, to, 2, $0;",
-        f"mad.lo.u32 start, group, {2 * stripe}, $4; mad.lo.u32 start, piece, 16, start;",
+        f"mad.lo.u32 start, group, {_offset(16, lines)}, $4; mad.lo.u32 start, piece, 16, start;",
     ]
     for i in range(16):
-        row, offset = f"rows{i // 4}.{'xyzw'[i % 4]}", i // STRIPE * stripe + i % STRIPE * 128
+        row, offset = f"rows{i // 4}.{'xyzw'[i % 4]}", _offset(i, lines)
         text += [
             f"setp.lt.s32 none, {row}, 0; mad.wide.s32 from, {row}, {2 * source.shape[1]}, base;",
             # The swizzle: a row's piece p lies at p ^ (row % 8).
@@ -52,15 +51,16 @@ def keep_rows(block: Ref, low: jax.Array, high: jax.Array) -> None:
     """Sets the rows of a swizzled buffer outside [low, high) to zero."""
     lines = block.shape[1] // DEPTH
     text = [
-        ".reg .b32 row, line, at; .reg .pred p, used; mov.u32 at, %laneid; shr.u32 line, at, 3;",
-        f"setp.lt.u32 used, line, {lines}; and.b32 at, at, 7; mad.lo.u32 at, at, 16, $0;",
-        "mad.lo.u32 at, line, 1024, at; mov.u32 row, 0;",
-        "again: setp.lt.s32 p, row, $1; setp.ge.or.s32 p, row, $2, p; and.pred p, p, used;",
-        "@p st.shared.v4.b32 [at], {0, 0, 0, 0}; add.u32 row, row, 1; add.u32 at, at, 128;",
-        f"and.b32 line, row, 7; setp.eq.u32 p, line, 0; @p add.u32 at, at, {(lines - 1) * 1024};",
-        f"setp.lt.u32 p, row, {block.shape[0]}; @p bra again;",
-        "fence.proxy.async.shared::cta;",
+        ".reg .b32 line, at, kept, row; .reg .pred p, used; mov.u32 at, %laneid;",
+        f"shr.u32 line, at, 3; setp.lt.u32 used, line, {lines}; sub.u32 kept, $2, $1;",
+        "and.b32 at, at, 7; mad.lo.u32 at, at, 16, $0; mad.lo.u32 at, line, 1024, at;",
     ]
+    for row in range(block.shape[0]):
+        text += [
+            f"sub.u32 row, {row}, $1; setp.ge.and.u32 p, row, kept, used;",
+            f"@p st.shared.v4.b32 [at + {_offset(row, lines)}], {{0, 0, 0, 0}};",
+        ]
+    text.append("fence.proxy.async.shared::cta;")
     _run(" ".join(text), "rrr", block, low, high, swizzled=0)
 
 
@@ -104,6 +104,11 @@ def claim(
         ]
     text.append("bar.warp.sync -1;")
     _run(" ".join(text), "lrrrr", counter, numbers, signals, slot, parity)
+
+
+def _offset(row: int, lines: int) -> int:
+    """Of a row's first line of 128 bytes. A stripe of rows holds each of its lines in turn."""
+    return (row // STRIPE * lines * STRIPE + row % STRIPE) * 128
 
 
 def _on_signal(text: str, signals: Ref, *scalars: jax.Array) -> None:

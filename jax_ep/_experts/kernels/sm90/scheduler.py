@@ -39,7 +39,7 @@ def scratch(problem: Problem, loaders: int) -> dict[str, Any]:
 
 def run(problem: Problem, refs: Any, block: jax.Array, blocks: int) -> None:
     """Posts this block's tiles, and then one with -1 steps."""
-    tiling, total = problem.tiling, problem.tiling.count(refs)
+    tiling, total = problem.tiling, problem.tiling.total(refs)
 
     def claim(turn: jax.Array, slot: jax.Array) -> jax.Array:
         for barrier in (refs.taken, refs.taken_by_loaders):
