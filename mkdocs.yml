@@ -28,6 +28,7 @@ nav:
   - Development:
       - development/architecture.md
       - development/protocol.md
+      - development/kernels.md
       - development/testing.md
       - development/benchmark.md
 

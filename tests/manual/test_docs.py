@@ -136,7 +136,12 @@ def _experts(run):
     y, _ = jax.jit(page["block"])(X, kernel, W)
     ids = np.argsort(-X @ kernel)[:, :2]
     scores = np.exp(np.take_along_axis(X @ kernel, ids, 1))
-    assert_close(y, dense(ids, scores / scores.sum(1, keepdims=True)))
+    weights = scores / scores.sum(1, keepdims=True)
+    assert_close(y, dense(ids, weights))
+    y, _ = jax.jit(page["built_in"])(X, ids, weights, W, 2 * W, W)
+    h = np.einsum("th,tkhf->tkf", X, W[ids])
+    rows = np.einsum("tkf,tkfh->tkh", jax.nn.gelu(h) * 2 * h, W[ids])
+    assert_close(y, (rows * weights[..., None]).sum(1))
 
 
 @checks("docs/guide/placement.md")
