@@ -64,13 +64,12 @@ class Exchanged:
         return redispatch(x, self._of_tokens() if self._by_token else self.plan, fp8=fp8)
 
     def rows(self, weights: jax.Array | None) -> Rows:
-        routes = self.plan._routes
-        places = self._of_tokens()._routes.rows.max(1, keepdims=True) if self._by_token else None
+        places = self.plan._routes.rows
+        if self._by_token:
+            of_token = self._of_tokens()._routes.rows.max(1, keepdims=True)
+            places = jnp.broadcast_to(of_token, places.shape)
         # Padding arrives as zero.
-        places = 1 + (
-            routes.rows if places is None else jnp.broadcast_to(places, routes.rows.shape)
-        )
-        slots = tuple(PerSlot(array) for array in (places, weights) if array is not None)
+        slots = tuple(PerSlot(array) for array in (places + 1, weights) if array is not None)
         index, *rest = (checkpoint_name(a, PLAN_NAME) for a in redispatch(slots, self.plan))
         return Rows(self.plan.group_sizes, index - 1, rest[0] if rest else None)
 
