@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.xla import apply_primitive
 
 from jax_ep._common import axes
-from jax_ep._experts import lowering
-from jax_ep._experts.kernels import activation, formulas
+from jax_ep._experts import lowering, sealed
+from jax_ep._experts.kernels import activation
 from jax_ep._experts.kernels.activation import Formula
 
 # (count, *arrays) -> results. Arrays are [..., N, parts·F] in one dtype, and count is int32[...].
@@ -32,7 +32,8 @@ def apply(
     Rows from `count` on are unspecified, in the result and in its derivatives. Only `rows` is kept
     for the backward pass.
     """
-    formula = Formula(lambda values: [[function(*values[0])]], (parts,), (1,))
+    checked = sealed.seal(function, parts, (len(rows), rows.shape[1] // parts))
+    formula = Formula(lambda values: [[(checked or function)(*values[0])]], (parts,), (1,))
 
     def masked(rows: jax.Array, count: jax.Array) -> jax.Array:
         # The two selects keep the tail, and its cotangent, out of the gradients of constants.
@@ -40,24 +41,9 @@ def apply(
         (result,) = _all_rows(count, jnp.where(real, rows, 0), formula=formula)
         return jnp.where(real, result, 0)
 
-    if not is_sealed(function, parts, (len(rows), rows.shape[1] // parts)):
+    if checked is None:
         return jax.checkpoint(masked)(rows, count)
     return _bind(formula, count.astype(jnp.int32), rows)[0]
-
-
-def is_sealed(function: Callable[..., jax.Array], parts: int, shape: tuple[int, int]) -> bool:
-    """Whether it can be a primitive's parameter, which JAX's transformations cannot see into."""
-    traced = formulas.traced(function, parts, shape)
-    closes_over_tracers = any(isinstance(c, jax.core.Tracer) for c in traced.consts)
-    return not (closes_over_tracers or traced.effects or _has_custom_vjp(traced))
-
-
-def _has_custom_vjp(jaxpr: Any) -> bool:
-    return any(
-        eqn.primitive is primitives.custom_vjp_call_p
-        or any(_has_custom_vjp(p) for p in jax.tree.leaves(eqn.params) if hasattr(p, "eqns"))
-        for eqn in jaxpr.eqns
-    )
 
 
 def _bind(formula: Formula, *operands: jax.Array) -> list[jax.Array]:

@@ -90,8 +90,9 @@ class FeedForward:
 
     def _activate(self, first: jax.Array, *up: jax.Array) -> jax.Array:
         if callable(self.gated):
-            return self.gated(first, *up)
-        return self.activation(first) * up[0] if self.gated else self.activation(first)
+            return self.gated(first, *up).astype(first.dtype)
+        active = self.activation(first).astype(first.dtype)
+        return active * up[0] if self.gated else active
 
     def _named(self, hidden: jax.Array) -> jax.Array:
         return functools.reduce(checkpoint_name, self.hidden_names, hidden)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jax_ep._experts import activation, select, steps
+from jax_ep._experts import sealed, select, steps
 from jax_ep._experts.feed_forward import FeedForward, first_matrices
 from jax_ep._experts.matmul import default_precision
 
@@ -30,6 +30,7 @@ class Fused:
     """Takes tokens that are not yet in expert order, and parameters in their dtype."""
 
     network: FeedForward
+    activate: sealed.Activate
     alignment: int  # Groups are padded to a multiple of this.
     precision: Any
 
@@ -39,13 +40,13 @@ class Fused:
         if any(name.startswith("lora") for name in params):
             return None
         inner, out = params["w_out"].shape[1:]
-        activate, parts = network._activate, network._parts
-        if not activation.is_sealed(activate, parts, (len(x), inner)):
+        parts = network._parts
+        if (activate := sealed.seal(network._activate, parts, (len(x), inner))) is None:
             return None
         alignment = 1
         if on_gpu:
             alignment = select.fused_alignment(x.dtype, (x.shape[1], inner, out), activate, parts)
-        return Fused(network, alignment, default_precision()) if alignment else None
+        return Fused(network, activate, alignment, default_precision()) if alignment else None
 
     def forward(
         self, params: Params, tokens: jax.Array, rows: Rows, keep: bool
@@ -114,7 +115,7 @@ class Fused:
         )
 
     def _activation(self) -> dict[str, Any]:
-        return {"activate": self.network._activate, "parts": self.network._parts}
+        return {"activate": self.activate, "parts": self.network._parts}
 
     def _widened(self, vectors: jax.Array) -> jax.Array:
         """Makes each vector a matrix as narrow as the kernels take, so that biases are products."""

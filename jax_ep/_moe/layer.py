@@ -91,6 +91,11 @@ def moe(
     tokens = arguments.tokens(x, expert_ids, weights)
     if not isinstance(experts, FeedForward):
         experts = arguments.checked_experts(experts)
+    elif options.fp8 is not None and not options.fp8.dequantize:
+        raise ValueError(
+            "expected rows that FeedForward can take, found FP8(dequantize=False). Pass FP8(), or "
+            "experts of your own."
+        )
     one_round = Round(group, num_experts, experts, options, alignment, zero_tail)
     uses = arguments.uses(params, param_specs, stored_specs, group)
     return Layer(one_round)(tokens, {"experts": params}, {"experts": uses}, placement)

@@ -9,7 +9,7 @@ import pytest
 
 from jax_ep._experts import activation, select
 from jax_ep._experts.kernels import activation as kernel
-from tests.support import moe_oracle, oracle
+from tests.support import contract, moe_oracle, oracle
 
 
 def swiglu(gate, up):
@@ -69,7 +69,7 @@ def test_two_orders_of_derivatives_ignore_the_tail(path):
         (lambda h: jax.nn.relu(h) ** 2, 1, True),
         (jax.nn.gelu, 1, True),
         (jax.nn.softmax, 1, False),
-        (lambda h: h * np.arange(100, dtype="f4"), 1, False),
+        (lambda h: h * jnp.arange(100, dtype="f4"), 1, False),
     ],
 )
 def test_only_elementwise_functions_become_kernels(function, parts, kernels, monkeypatch, caplog):
@@ -105,3 +105,23 @@ def test_closures_and_custom_vjps_get_gradients_that_ignore_the_tail():
 
     d_rows, d_b = gradients(rows, np.float32(4))
     assert (d_rows[:2].ravel().tolist(), d_b) == ([10, -15], 13)
+
+
+@pytest.mark.filterwarnings("ignore:The Pallas Triton backend is deprecated")
+def test_a_function_that_reads_its_width_gets_the_whole_width(path):
+    apply = functools.partial(activation.apply, lambda h: h / h.shape[-1], 1)
+    found = jax.jit(apply)(np.full((16, 512), 1024, "f4"), 16)
+    np.testing.assert_array_equal(found, 2)
+
+
+def test_a_closure_that_changes_is_right_or_refused():
+    def scaled(scales):
+        results = []
+        for scale in scales:
+            late = lambda h: h * scale  # noqa: B023, E731 (the mistake under test)
+            results.append(activation.apply(late, 1, jnp.ones((1, 1)), jnp.int32(1))[0, 0])
+        return results
+
+    assert jax.jit(lambda: scaled([np.full(1, 2, "f4"), np.full(1, 3, "f4")]))() == [2, 3]
+    with contract.refused(ValueError, "activation", "changed"):
+        jax.jit(lambda: scaled([2.0, 3.0]))()

@@ -5,6 +5,7 @@ import functools
 import re
 from unittest import mock
 
+import jax
 import jax.numpy as jnp
 import pytest
 
@@ -47,3 +48,15 @@ def test_both_passes_are_fused_kernels(hopper, name, ranks, tokens, given, count
     found = re.findall(f"custom_call @mosaic_gpu.*?({'|'.join(KERNELS)})", text)
     assert collections.Counter(found) == dict(zip(KERNELS, counts, strict=True))
     assert text.count("custom_call @mosaic_gpu") == sum(counts)
+
+
+@pytest.mark.parametrize(
+    "activation",
+    [lambda x: jax.nn.silu(x) / x.shape[-1], lambda x: jax.nn.relu(x).astype(jnp.bfloat16)],
+    ids=["reads its width", "returns bfloat16"],
+)
+def test_activations_that_the_kernels_cannot_run(hopper, activation):
+    network = jax_ep.FeedForward(activation, gated=False)
+    arguments = test_fused.inputs(network, 16, 64, 64, 4, 2, jnp.bfloat16)
+    step = test_fused.with_gradients(functools.partial(test_fused.layer, network, 1))
+    assert "experts_first_product" not in test_fused.operations(step, *arguments)

@@ -5,6 +5,7 @@ with groups padded as for those kernels.
 """
 
 import contextlib
+import dataclasses
 import functools
 from unittest import mock
 
@@ -44,7 +45,7 @@ def padded():
 
     def of(*arguments):
         experts = real(*arguments)
-        return experts if HOPPER else fused.Fused(experts.network, 64, None)
+        return experts if HOPPER else dataclasses.replace(experts, alignment=64)
 
     jax_ep._moe.layer._program.cache_clear()
     with mock.patch.object(fused.Fused, "of", of), mock.patch.object(rounds, "_FEW_SLOTS", 0):
@@ -216,3 +217,7 @@ class ProgramTest(parameterized.TestCase):
     def test_bad_parameters(self, change, expected, found):
         with contract.refused(ValueError, expected, found):
             layer(self.network, 1, self.ids, *self.primals[:2], change(self.primals[2]))
+
+    def test_quantized_rows_are_refused(self):
+        with contract.refused(ValueError, "FeedForward", "dequantize=False"):
+            layer(self.network, 2, self.ids, *self.primals, fp8=jax_ep.FP8(dequantize=False))

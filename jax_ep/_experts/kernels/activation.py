@@ -38,6 +38,11 @@ def fits(formula: Formula, first: Any, export: bool) -> bool:
     return reason is None
 
 
+def takes(traced: Any) -> bool:
+    """Whether it has this jaxpr's operations. No other kernel has more."""
+    return formulas.is_elementwise(traced, _PRIMITIVES)
+
+
 def _obstacle(formula: Formula, first: Any, export: bool) -> str | None:
     if not first.size:
         return "the array is empty"
@@ -49,7 +54,7 @@ def _obstacle(formula: Formula, first: Any, export: bool) -> str | None:
         return formula.function([[next(each) for _ in range(n)] for n in formula.inputs])
 
     shape = first.shape[-2], first.shape[-1] // formula.inputs[0]
-    if not formulas.is_elementwise(formulas.traced(flat, sum(formula.inputs), shape), _PRIMITIVES):
+    if not takes(formulas.traced(flat, sum(formula.inputs), shape)):
         return "it takes only simple elementwise operations, and no constant arrays"
     return None
 
