@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax.ad_checkpoint import checkpoint_name
 
-from jax_ep._common import axes, custom_backward
+from jax_ep._common import axes, custom_backward, remat
 from jax_ep._exchange import primitives
 from jax_ep._exchange.combine import combine
 from jax_ep._exchange.dispatch import redispatch
@@ -45,7 +45,7 @@ def run(
 
     way, inputs = axes.vary((way, (x, weights, params)))
     y = custom_backward.call(forward, backward, way.axes, way, inputs)
-    return checkpoint_name(y, OUTPUT_NAME)
+    return remat.named(y, OUTPUT_NAME)
 
 
 @jax.tree_util.register_dataclass

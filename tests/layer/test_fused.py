@@ -180,6 +180,16 @@ class TransformsTest(parameterized.TestCase):
         found = run(functools.partial(layer, self.network, ranks, dropless=False))
         self.assertLess(errors(found, run(functools.partial(dense, self.network))).max(), 1e-5)
 
+    def test_it_is_linear_in_the_weights(self):
+        x, weights, params = self.primals
+
+        def run(function):
+            transposed = jax.linear_transpose(lambda w: function(self.ids, x, w, params), weights)
+            return jax.jit(transposed)(self.dy)
+
+        found = run(functools.partial(layer, self.network, 2))
+        self.assertLess(errors(found, run(functools.partial(dense, self.network))).max(), 1e-5)
+
 
 @pytest.mark.skipif(jax.default_backend() == "gpu" and not HOPPER, reason="it is not fused there")
 class ProgramTest(parameterized.TestCase):
