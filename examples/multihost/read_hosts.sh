@@ -7,6 +7,9 @@
 read_hosts() {
     local list=$1 line entry entries number=0
     if [[ -f $list ]]; then list=$(<"$list"); fi
+    # A comment ends at a lone carriage return too, or it would hide the hosts after it.
+    list=${list//$'\r\n'/$'\n'}
+    list=${list//$'\r'/$'\n'}
     names=() counts=()
     while IFS= read -r line; do
         number=$((number + 1))
@@ -14,7 +17,7 @@ read_hosts() {
         while [[ $line =~ (.*)([[:space:]]:|:[[:space:]])(.*) ]]; do
             line=${BASH_REMATCH[1]}:${BASH_REMATCH[3]}
         done
-        IFS=$', \t\r' read -ra entries <<<"$line"
+        IFS=$', \t' read -ra entries <<<"$line"
         for entry in ${entries[@]+"${entries[@]}"}; do
             if [[ -z $entry ]]; then continue; fi
             if [[ ! $entry =~ ^([[:alnum:]_.@-]+):0*([1-9][0-9]{0,5})$ ]]; then

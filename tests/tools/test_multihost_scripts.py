@@ -11,6 +11,7 @@ LISTS = [
     "node0:3,node1:8",
     " node0:3 , node1 : 08,",
     "node0:3\tnode1:8",
+    "node0:3 # first\rnode1:8\r",
     "\ufeff# ours\r\n\r\nnode0:3  # node2:1 is down\r\n \r\n\tnode1:8\r\n",
 ]
 
