@@ -62,6 +62,10 @@ def kept_alive(lowering: Any) -> Sequence[Any]:
     return lowering.module_context.keepalives
 
 
+def platforms(lowering: Any) -> tuple[str, ...]:
+    return tuple(lowering.module_context.platforms)
+
+
 def on_side_stream(function: Callable[..., Any]) -> Callable[..., Any]:
     """Makes `function` an asynchronous call, on one stream for all such calls."""
     from jax.experimental.scheduling_groups import xla_metadata_call

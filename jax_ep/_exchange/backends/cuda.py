@@ -33,7 +33,7 @@ def custom_call(
     """Returns a function of the primitive's operands that calls the handler `jax_ep_<name>`."""
     heaps = spec.group._heaps
     assert heaps is not None
-    platforms = tuple(lowering.module_context.platforms)
+    platforms = compat.platforms(lowering)
     if platforms != (heaps.kernels.PLATFORM,):
         raise ValueError(
             f"expected a program for {heaps.kernels.PLATFORM}, where {spec.group} runs, found one "
