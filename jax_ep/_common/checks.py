@@ -73,7 +73,7 @@ def matrix(name: str, value: Any, dims: str) -> Any:
 
 
 def payload(name: str, value: Any, dims: str, dtypes: Sequence[Any] = ROW_DTYPES) -> jax.Array:
-    """Returns tokens or rows: a matrix of a supported dtype, at least one channel wide."""
+    """Returns tokens or rows: a matrix of a supported dtype, at least one column wide."""
     array = jnp.asarray(matrix(name, value, dims))
     if array.dtype not in dtypes:
         raise TypeError(
@@ -83,7 +83,7 @@ def payload(name: str, value: Any, dims: str, dtypes: Sequence[Any] = ROW_DTYPES
     if not 1 <= array.shape[1] <= 2**26:
         raise ValueError(
             f"expected {name} of shape {dims} with H from 1 to 2**26, found {array.shape}. "
-            "Pass at least one channel, and split wider arrays."
+            "Pass at least one column, and split wider arrays."
         )
     return array
 

@@ -1,4 +1,4 @@
-"""FP8 tokens: e4m3 values, with one float32 scale for each 128 channels."""
+"""FP8 tokens: e4m3 values, with one float32 scale for each 128 columns."""
 
 import dataclasses
 
@@ -94,5 +94,5 @@ def quantize(x: jax.Array, power_of_two: bool) -> tuple[jax.Array, jax.Array]:
 
 
 def dequantize(values: jax.Array, scales: jax.Array, dtype: jnp.dtype) -> jax.Array:
-    per_channel = jnp.repeat(scales, BLOCK, axis=-1)[..., : values.shape[-1]]
-    return (values.astype(jnp.float32) * per_channel).astype(dtype)
+    per_column = jnp.repeat(scales, BLOCK, axis=-1)[..., : values.shape[-1]]
+    return (values.astype(jnp.float32) * per_column).astype(dtype)

@@ -111,7 +111,7 @@ def _checked_fp8(item: Quantized) -> Quantized:
         if array is not None and array.shape != shape:
             raise ValueError(
                 f"expected {name} of shape {shape} for values of shape {values.shape}, found "
-                f"{array.shape}. Use a scale per 128 channels, and a carrier like the values."
+                f"{array.shape}. Use a scale per 128 columns, and a carrier like the values."
             )
     return Quantized(values, scales, carrier)
 

@@ -26,7 +26,7 @@ def activations(x: Any) -> jax.Array:
     if array.ndim == 0 or array.shape[-1] == 0:
         raise ValueError(
             f"expected x of shape [..., H] with H >= 1, found {array.shape}. "
-            "Pass tokens with their channels last."
+            "Pass tokens with their columns last."
         )
     checks.static_shape("x", array.shape)
     return array

@@ -161,8 +161,8 @@ class Reference:
     def _quantized_summary(
         self, values: jax.Array, scales: jax.Array, token_of_row: jax.Array
     ) -> jax.Array:
-        per_channel = jnp.repeat(scales, 128, axis=1)[:, : self._case.hidden]
-        return self._rounded_summary(values.astype(jnp.float32) * per_channel, token_of_row)
+        per_column = jnp.repeat(scales, 128, axis=1)[:, : self._case.hidden]
+        return self._rounded_summary(values.astype(jnp.float32) * per_column, token_of_row)
 
     def _rounded_summary(self, rows: jax.Array, token_of_row: jax.Array) -> jax.Array:
         """`FP8`'s error bound for blocks whose magnitudes are below 1, and the dtype's rounding."""

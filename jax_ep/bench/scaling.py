@@ -187,7 +187,7 @@ def _main(argv: Sequence[str] | None = None) -> None:
     )
     add = parser.add_argument
     add("--tokens", type=int, default=4096, help="tokens per rank")
-    add("--hidden", type=int, default=7168, help="bfloat16 channels")
+    add("--hidden", type=int, default=7168, help="bfloat16 columns")
     add("--node-size", type=int, default=8, choices=(1, 2, 4, *_RANKS), help="ranks per node")
     add("--inside", type=float, default=450, help="a rank's GB/s each way inside its node")
     add("--between", type=float, default=50, help="a rank's GB/s each way to other nodes")

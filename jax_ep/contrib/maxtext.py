@@ -133,8 +133,8 @@ def _sparse_matmul(
         zero_tail=False,
     )
     y = checkpoint_name(checkpoint_name(y, "mlpwo"), "moe_mlpwo")
-    (channels,) = self._logical_to_mesh_axes(("activation_embed_routed",))
-    y = self._maybe_shard_with_pspec(y, P(*spec, channels))
+    (columns,) = self._logical_to_mesh_axes(("activation_embed_routed",))
+    y = self._maybe_shard_with_pspec(y, P(*spec, columns))
     scores = gate_logits if pre_bias_logits is None else pre_bias_logits
     return y, _balance_loss(self, ids, scores, token_mask), _bias_update(self, stats.load)
 

@@ -84,7 +84,7 @@ class Body:
         replayed = given[0] if given else None
         return self.router._route(logits, bias, real[:, 0], replayed, axes), logits
 
-    def _shared(self, params: Any, gate: jax.Array | None, x: jax.Array) -> jax.Array:
+    def _shared(self, params: Any, scorer: jax.Array | None, x: jax.Array) -> jax.Array:
         with jax.named_scope("shared_expert"):
             y = self.network._dense(params, x)
-            return y if gate is None else y * jax.nn.sigmoid(project(x, gate)).astype(y.dtype)
+            return y if scorer is None else y * jax.nn.sigmoid(project(x, scorer)).astype(y.dtype)

@@ -192,7 +192,7 @@ class MoE(nnx.Module):
         if x.shape[-1] != self.hidden:
             raise ValueError(
                 f"expected x of shape [..., {self.hidden}], found {x.shape}. "
-                "Pass tokens with all their channels, last."
+                "Pass tokens with all their columns, last."
             )
         checks.flag("return_routing", return_routing)
         real, ids, segments = self.router._checked_tokens(x, mask, expert_ids, segment_ids)

@@ -38,7 +38,7 @@ BAD_TOKENS = [
     ("flat_x", {"x": f32(5)}, ValueError, "[T, H]", "(5,)"),
     ("batched_x", {"x": f32((1, 5, 7))}, ValueError, "[T, H]", "(1, 5, 7)"),
     ("more_tokens_than_ids", {"x": f32((6, 7))}, ValueError, "T = 5", "(6, 7)"),
-    ("no_channels", {"x": f32((5, 0))}, ValueError, "H from 1", "(5, 0)"),
+    ("no_columns", {"x": f32((5, 0))}, ValueError, "H from 1", "(5, 0)"),
     ("integer_x", {"x": i32((5, 7))}, TypeError, "bfloat16", "int32"),
     ("complex_x", {"x": X.astype(np.complex64)}, TypeError, "bfloat16", "complex64"),
 ]

@@ -17,7 +17,7 @@ from tests.support.fp8 import (
     cast_back,
     largest,
     options,
-    per_channel,
+    per_column,
     rounded,
     scales_of,
     send,
@@ -30,7 +30,7 @@ TINY = 2.0**-126  # Devices may flush anything smaller to zero.
 def share_of_bound(found, x, rounding=0.0):
     """Each element's error over what `FP8` documents. `rounding` is allowed on top."""
     x = oracle.widen(x)
-    bound = 2**-4 * np.abs(x) + 2**-17 * per_channel(largest(x), x.shape[-1])
+    bound = 2**-4 * np.abs(x) + 2**-17 * per_column(largest(x), x.shape[-1])
     return np.abs(oracle.widen(found) - x) / (bound + rounding + TINY * (np.abs(x) < TINY))
 
 
@@ -39,9 +39,9 @@ def spread(ranks, hidden, dtype, tokens=TOKENS):
     rng = np.random.default_rng(0)
     shape = (ranks, tokens, hidden)
     blocks = 2.0 ** rng.integers(-4, 12, (ranks, tokens, -(-hidden // 128)))
-    return (
-        normal(shape) * 2.0 ** rng.integers(-20, 1, shape) * per_channel(blocks, hidden)
-    ).astype(dtype)
+    return (normal(shape) * 2.0 ** rng.integers(-20, 1, shape) * per_column(blocks, hidden)).astype(
+        dtype
+    )
 
 
 def extremes(ranks, hidden, dtype):
@@ -125,7 +125,7 @@ class Fp8Test(parameterized.TestCase):
             scales, scales_of(sent, power_of_two), rtol=2e-7 * (not power_of_two)
         )
 
-        scales = per_channel(scales, hidden)
+        scales = per_column(scales, hidden)
         finite, values = np.isfinite(scales), oracle.widen(rows.values[routes.real])
         assert np.isnan(values[~finite]).all()
         # Division is approximate on GPUs, so a near tie may go either way.
@@ -159,7 +159,7 @@ class Fp8Test(parameterized.TestCase):
     def test_cast(self, hidden, dtype, mode, power_of_two):
         x, ids = spread(self.ranks, hidden, dtype), random_ids(self.ranks)
         share = self.check_cast(self.group, x, ids, mode, power_of_two)
-        # The bound is nearly reached, except by a lone channel, which is its block's largest.
+        # The bound is nearly reached, except by a lone column, which is its block's largest.
         assert share > 0.85 or hidden == 1
         self.check_cast(self.group, extremes(self.ranks, hidden, dtype), ids, mode, power_of_two)
         crowded = np.zeros_like(ids)

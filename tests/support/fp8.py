@@ -16,7 +16,7 @@ def options(ranks):
     return {"num_experts": contract.num_experts(ranks), "capacity": 72, "alignment": 4}
 
 
-def per_channel(blocks, hidden):
+def per_column(blocks, hidden):
     return np.repeat(blocks, 128, axis=-1)[..., :hidden]
 
 
@@ -36,12 +36,12 @@ def to_e4m3(a):
 
 
 def cast_back(values, scales, dtype):
-    return (values.astype(F32) * per_channel(scales, values.shape[-1])).astype(dtype)
+    return (values.astype(F32) * per_column(scales, values.shape[-1])).astype(dtype)
 
 
 def rounded(x):
     """x after FP8 with powers of two, under which no division rounds."""
-    scales = per_channel(scales_of(x, True), x.shape[-1])
+    scales = per_column(scales_of(x, True), x.shape[-1])
     return to_e4m3(x / scales) * scales
 
 
