@@ -58,6 +58,11 @@ def keep_alive(lowering: Any, value: Any) -> None:
     lowering.module_context.add_keepalive(value)
 
 
+def for_export(lowering: Any) -> bool:
+    """Whether the program is for `jax.export`, and so perhaps for another machine."""
+    return lowering.module_context.lowering_parameters.for_export
+
+
 def kept_alive(lowering: Any) -> Sequence[Any]:
     return lowering.module_context.keepalives
 

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.xla import apply_primitive
 
-from jax_ep._common import axes
+from jax_ep._common import axes, compat
 from jax_ep._experts import lowering, sealed
 from jax_ep._experts.kernels import activation
 from jax_ep._experts.kernels.activation import Formula
@@ -116,7 +116,7 @@ def _lower(ctx: Any, *operands: Any, formula: Formula, compute: Any = _all_rows)
 
 
 def _lower_for_cuda(ctx: Any, *operands: Any, formula: Formula) -> Any:
-    export = ctx.module_context.lowering_parameters.for_export
+    export = compat.for_export(ctx)
     if not activation.fits(formula, ctx.avals_in[1], export):
         return _lower(ctx, *operands, formula=formula)
     with lowering.for_pallas():

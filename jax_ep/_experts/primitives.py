@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.xla import apply_primitive
 
-from jax_ep._common import debug
+from jax_ep._common import compat, debug
 from jax_ep._experts import lowering, select
 from jax_ep._experts.kernels import ragged, tiles, xla
 
@@ -64,7 +64,7 @@ def _bilinear_primitive(
 
     def lower_for_cuda(ctx: Any, *args: Any, **params: Any) -> Any:
         (a, b, _), (out,) = ctx.avals_in, ctx.avals_out
-        export = ctx.module_context.lowering_parameters.for_export
+        export = compat.for_export(ctx)
         with select.on_cuda(a, b, out, params["precision"], export=export) as path:
             return lower(ctx, *args, path=path, **params)
 

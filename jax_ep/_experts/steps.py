@@ -16,7 +16,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.interpreters.xla import apply_primitive
 
-from jax_ep._common import axes
+from jax_ep._common import axes, compat
 from jax_ep._experts import activation, lowering, select
 from jax_ep._experts.matmul import outer_product, without_tails
 
@@ -72,7 +72,7 @@ def _step(definition: Callable[..., list[jax.Array]]) -> Callable[..., list[jax.
         return lowering.without_variance(ctx, function, *operands, multiple_results=True)
 
     def lower_for_cuda(ctx: Any, *operands: Any, **params: Any) -> Any:
-        export = ctx.module_context.lowering_parameters.for_export
+        export = compat.for_export(ctx)
         if not params["aligned"] or (kernels := select.fused_kernels(export)) is None:
             return lower(ctx, *operands, **params)
 

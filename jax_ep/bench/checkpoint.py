@@ -90,6 +90,9 @@ def main(argv: Sequence[str] | None = None) -> None:
         def load() -> Any:
             return load_layers(folder, group=group)
 
+        # Neither starting the compiler nor the peak of writing the files is the loader's.
+        jax.jit(lambda a: a.T + 1)(np.ones((8, 8), np.float32)).block_until_ready()
+        Path("/proc/self/clear_refs").write_text("5")
         before = _memory("VmRSS")
         stack = jax.block_until_ready(load())
         extra = _memory("VmHWM") - before - (size if jax.default_backend() == "cpu" else 0)

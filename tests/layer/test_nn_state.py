@@ -234,6 +234,28 @@ def test_flax_finds_the_specs(stacked, kind):
         assert not any(specs["router_kernel"])
 
 
+@pytest.mark.parametrize("stacked", [{}, {"transform_metadata": {nnx.PARTITION_NAME: None}}])
+def test_scan_takes_its_axis_from_any_stack(stacked):
+    mesh = make_mesh((AxisType.Auto,) * 2)
+    one = factory(mesh, kernel_init=cheap)
+
+    @nnx.scan(
+        in_axes=(nnx.Carry, 0), out_axes=nnx.Carry, transform_metadata={nnx.PARTITION_NAME: None}
+    )
+    def visit(total, layer):
+        spec = nnx.get_partition_spec(nnx.state(layer))["experts"]["w_out"].get_value()
+        assert spec[0] == "ep" and len(spec) == 3
+        return total + layer.experts.w_out[...].sum()
+
+    def run():
+        return visit(
+            jnp.float32(0), nnx.vmap(one, **stacked)(jax.random.split(jax.random.key(0), 3))
+        )
+
+    with jax.set_mesh(mesh):
+        assert nnx.eval_shape(run).shape == ()
+
+
 def checkpoint_target(ranks, optimizer, sizes=(4, 6, 7)):
     mesh = jax.make_mesh((ranks,), ("ep",), devices=jax.devices("cpu")[:ranks])
     settings = {"router": jax_ep.Router(top_k=2), "group": jax_ep.Group(mesh, "ep")}

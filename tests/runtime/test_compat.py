@@ -49,7 +49,7 @@ def test_the_newest_tested_jax_is_the_one_that_ci_runs():
 
 def test_only_compat_reaches_into_jax():
     private = re.compile(
-        r"jax\._src|jaxlib\._[a-z]|\bpartial_eval\b|keepalive|scheduling_groups|_xla_stream"
+        r"jax\._src|jaxlib\._[a-z]|\bpartial_eval\b|keepalive|\.lowering_parameters|scheduling_groups|_xla_stream"
     )
     sources = sorted((ROOT / "jax_ep").rglob("*.py"))
     assert [path.name for path in sources if private.search(path.read_text())] == ["compat.py"]
