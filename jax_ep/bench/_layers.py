@@ -1,6 +1,7 @@
 """The whole layer, router included: `nn.MoE`, plain JAX's, and a dense one to check them by."""
 
 import dataclasses
+import functools
 import importlib.util
 from collections.abc import Callable
 from typing import Any
@@ -127,10 +128,16 @@ class Model:
         fields = {field.name: getattr(case, field.name) for field in dataclasses.fields(case)}
         exchange = Plain(_Exact(**fields), self.ranks)
 
-        @self.ranks.jit
-        def experts(ids: jax.Array, x: jax.Array, weights: jax.Array, params: Any) -> jax.Array:
+        def on_rank(ids: jax.Array, x: jax.Array, weights: jax.Array, params: Any) -> jax.Array:
             rows, plan = exchange.dispatch(x, ids)
             return exchange.combine(self.network(params, rows, plan.counts), plan, weights)
+
+        # Differentiated inside the map, since the baseline's backward pass names its axis.
+        experts = jax.custom_vjp(self.ranks.jit(on_rank))
+        experts.defvjp(
+            self.ranks.jit(lambda ids, *rest: jax.vjp(functools.partial(on_rank, ids), *rest)),
+            lambda pull_back, dy: (None, *self.ranks.jit(lambda f, dy: f(dy))(pull_back, dy)),
+        )
 
         def layer(ids: jax.Array, x: jax.Array, params: Any) -> Any:
             own = jax.tree.map(lambda w: w.reshape(case.ranks, -1, *w.shape[1:]), params["experts"])

@@ -16,8 +16,6 @@ train_moe, byte_text, checkpoints, moe_model, ranks, trainer = map(
     examples.module, ["train_moe", "byte_text", "checkpoints", "moe_model", "ranks", "trainer"]
 )
 
-# Orbax uses names that the newest JAX has deprecated.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:orbax")
 
 STEPS = 8
 SHORTEST_TEXT = 650

@@ -22,6 +22,14 @@ def test_every_row_is_checked(capsys):
     assert rows["layer"]["saved"] > 1
 
 
+def test_ranks_that_share_a_device_are_checked_against_plain_jax(capsys):
+    flags = "--ranks 9 --tokens 4 --hidden 8 --experts 9 --slots 2 --dtype f32 --json"
+    assert layer.main([*flags.split(), "--beside", "plain"]) == 0
+    printed = capsys.readouterr()
+    assert "Group.local" in printed.err
+    assert json.loads(printed.out)["cases"][0]["rows"][1]["error"] < 4e-3
+
+
 @pytest.mark.once
 def test_without_flax_it_says_what_it_times(capsys, monkeypatch):
     monkeypatch.setattr(_layers, "HAS_FLAX", False)
