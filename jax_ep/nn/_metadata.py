@@ -52,7 +52,7 @@ def _align_stacks() -> None:
         return P(*[None] * (len(shape) - len(spec)), *spec) if len(shape) >= len(spec) else P()
 
     flax.nnx.spmd.get_var_pspec = get_var_pspec  # type: ignore[assignment]
-    flax.nnx.spmd.remove_axis = remove_axis  # type: ignore[assignment]
+    flax.nnx.spmd.remove_axis = remove_axis
 
 
 def _is_ours(node: Any) -> bool:
