@@ -33,6 +33,9 @@ class Group:
     one. A `with` block checks the group and then closes it. One that is no longer referenced is
     freed when the next is made.
 
+    A concurrent `xla_gpu_command_buffer_scheduling_mode` is safe only if `XLA_FLAGS` sets it. A
+    group cannot see `compiler_options`, where that mode could mix up independent exchanges.
+
     Args:
       mesh: the devices. An `AbstractMesh` gives a group that can be lowered but not run.
         Such a program, like one from JAX's persistent cache, runs in a process that makes the
