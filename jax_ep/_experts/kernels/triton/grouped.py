@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -95,15 +95,19 @@ def sum_of_products(
                 new.append(total + _dot(a, b, precision))
             return new
 
-        @pl.when(high > 0)
-        def compute() -> None:
+        def compute(pairs: Iterable[tuple[Term, Any]]) -> None:
             sums = [jnp.zeros((height, width), jnp.float32)] * parts
-            for term, refs in zip(terms, operands, strict=True):
+            for term, refs in pairs:
                 rows, inner = Gathered.of(refs[0][1], Span(left, height, high)), term.rows.span
-                # Not jnp.where: Pallas Triton gives its Python scalars the condition's type.
-                steps = (matrix >= 0).astype(jnp.int32) * pl.cdiv(len(inner), depth)
+                steps = pl.cdiv(len(inner), depth)
                 sums = lax.fori_loop(0, steps, functools.partial(step, refs, rows, inner), sums)
             finish(Tile(sums, Span(right, height, high), span, matrix), *given, *outs)
+
+        # Not one loop that a tail skips: ptxas 13.0 unrolls it, and then reads the sums before the
+        # tensor cores have finished them.
+        pl.when((high > 0) & (matrix >= 0))(lambda: compute(zip(terms, operands, strict=True)))
+        if tails:
+            pl.when((high > 0) & (matrix < 0))(lambda: compute([]))
 
     operands = [(_folded(rows), [layout.fold(w, 2) for w in each]) for rows, each in terms]
     flat = [jax.ShapeDtypeStruct((all_rows, out.shape[-1]), out.dtype) for out in results]
