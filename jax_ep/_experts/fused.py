@@ -13,6 +13,8 @@ from jax_ep._experts.feed_forward import FeedForward, Params, first_matrices
 from jax_ep._experts.matmul import default_precision
 from jax_ep._experts.quantized import as_floats
 
+_ROWS_OF_ONES = 4096
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -110,8 +112,9 @@ class Fused:
             return self._padded(products.astype(weighted.dtype), 1)
 
         def d_b_in() -> jax.Array:
-            ones = jnp.ones((1, self.alignment), weighted.dtype)
-            return run.outer(ones, d_hidden, index=jnp.minimum(rows.index, 0))[:, 0]
+            # If all blocks gathered the same row, they would queue for one line of the cache.
+            ones = jnp.ones((_ROWS_OF_ONES, self.alignment), weighted.dtype)
+            return run.outer(ones, d_hidden, index=jnp.fmod(rows.index, _ROWS_OF_ONES))[:, 0]
 
         def d_rows() -> jax.Array:
             given = narrow or [d_hidden]

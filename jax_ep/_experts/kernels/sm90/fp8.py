@@ -254,11 +254,8 @@ def _rows_of(tile: Tile, all_rows: int) -> Any:
 
 def _biased(refs: Any, piece: Piece, columns: Sequence[jax.Array]) -> list[list[jax.Array]]:
     """The two strips of each of a tile's blocks, which start at these columns."""
-    strips = list(piece.values)
-    for i in range(4 if hasattr(refs, "bias") else 0):
-        column = columns[i // 2] + i % 2 * DEPTH
-        added = products.with_bias(strips[i], refs.bias, piece.tile.matrix, column)
-        strips[i] = added.astype(strips[i].dtype)
+    starts = [column + offset for column in columns for offset in (0, DEPTH)]
+    strips = products.with_bias(piece.values, products.load_bias(refs, piece.tile, starts, DEPTH))
     return [strips[:2], strips[2:]]
 
 

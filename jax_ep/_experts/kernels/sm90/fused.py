@@ -65,11 +65,12 @@ def first_product(
             span = pl.ds(step * DEPTH, DEPTH), pl.ds(start + tile.column, width)
             stage.load_b(getattr(refs, name).at[tile.matrix, *span], part)
 
-    def activate_and_store(refs: Any, piece: Piece, state: Any) -> Any:
-        tile, column, hidden = piece.tile, piece.column, list(piece.values)
-        for i in range(parts if bias is not None else 0):
-            added = products.with_bias(hidden[i], refs.bias, tile.matrix, i * inner + column)
-            hidden[i] = added.astype(tokens.dtype)
+    def start(refs: Any, tile: Tile) -> list[jax.Array]:
+        columns = [tile.column + i * inner for i in range(parts)]
+        return products.load_bias(refs, tile, columns, _NARROW)
+
+    def activate_and_store(refs: Any, piece: Piece, added: Any) -> Any:
+        tile, column, hidden = piece.tile, piece.column, products.with_bias(piece.values, added)
         (active,) = elementwise.run(activate, *(part.astype(jnp.float32) for part in hidden))
         results = [(active, refs.active, column)]
         if keep_hidden:
@@ -77,7 +78,7 @@ def first_product(
         memory.await_buffers()
         buffers = [refs.buffers.at[piece.half, i] for i in range(len(results))]
         memory.send(buffers, results, tile.row, tile.real & (column < inner))
-        return state
+        return start(refs, tile._replace(column=column + _NARROW))
 
     inputs = {"table": table, **products.gathered(tokens, index)}
     inputs |= {f"w{i}": tiles.fold(w, 2) for i, w in enumerate(w_in)}
@@ -91,6 +92,7 @@ def first_product(
         scratch_bytes=2 * math.prod(buffers),
         columns=_NARROW,
         run=activate_and_store,
+        start=start,
         deferred=True,
     )
     problem = Problem(

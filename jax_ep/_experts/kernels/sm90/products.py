@@ -239,12 +239,25 @@ def gathered(tokens: jax.Array, index: jax.Array) -> dict[str, jax.Array]:
     return {"tokens": tiles.fold(tokens, 1), "index": jnp.pad(runs, [(0, WINDOW), (0, 0)])}
 
 
-def with_bias(values: jax.Array, bias: Ref, matrix: jax.Array, column: jax.Array) -> jax.Array:
-    """In float32. Columns past the end of `bias` get some value."""
-    width = values.shape[1]
-    part = bias.at[matrix, pl.ds(lax.min(column, bias.shape[1] - width), width)]
-    added = memory.load_vector(part, 1).astype(jnp.float32)
-    return values.astype(jnp.float32) + lax.broadcast_in_dim(added, values.shape, (1,))
+def load_bias(refs: Any, tile: Tile, columns: Sequence[jax.Array], width: int) -> list[jax.Array]:
+    """The input `bias`, if there is one, from each of these columns. Past its end, some values.
+
+    A deferred epilogue loads a piece ahead, or the tensor cores would idle while it waits.
+    """
+    if not hasattr(refs, "bias"):
+        return []
+    spans = (pl.ds(lax.min(column, refs.bias.shape[1] - width), width) for column in columns)
+    return [memory.load_vector(refs.bias.at[tile.matrix, span], 1) for span in spans]
+
+
+def with_bias(blocks: Sequence[jax.Array], bias: Sequence[jax.Array]) -> list[jax.Array]:
+    """Adds what `load_bias` gave."""
+
+    def add(block: jax.Array, vector: jax.Array) -> jax.Array:
+        added = lax.broadcast_in_dim(vector.astype(jnp.float32), block.shape, (1,))
+        return (block.astype(jnp.float32) + added).astype(block.dtype)
+
+    return list(map(add, blocks, bias) if bias else blocks)
 
 
 def _storing(
@@ -257,10 +270,11 @@ def _storing(
     shape = (2, HALF, 128 // out.dtype.itemsize)
     buffers = memory.swizzled(shape, out.dtype)
 
-    def store(refs: Any, piece: Piece, state: Any) -> Any:
-        tile, (values,) = piece.tile, piece.values
-        if hasattr(refs, "bias"):
-            values = with_bias(values, refs.bias, tile.matrix, piece.column)
+    def start(refs: Any, tile: Tile) -> list[jax.Array]:
+        return load_bias(refs, tile, [tile.column], shape[-1])
+
+    def store(refs: Any, piece: Piece, bias: Any) -> Any:
+        tile, (values,) = piece.tile, with_bias(piece.values, bias)
         result = values, refs.out.at[tile.matrix] if out.ndim == 3 else refs.out, piece.column
         wanted = tile.real & (piece.column < out.shape[-2 if transposed else -1])
         memory.await_buffers()
@@ -273,14 +287,13 @@ def _storing(
             )
         else:
             memory.send([refs.buffers.at[piece.half]], [result], tile.row, wanted, transposed)
-        return state
+        return start(refs, tile._replace(column=piece.column + shape[-1]))
 
     if partial_rows:
         buffers = plgpu.RefUnion(buffers, plgpu.SMEM(shape, out.dtype))
     size, wide = math.prod(shape) * out.dtype.itemsize, out.dtype != operands
-    return Epilogue(
-        {"out": out}, {"buffers": buffers}, size, shape[-1], store, deferred=not wide, wide=wide
-    )
+    scratch = {"buffers": buffers}
+    return Epilogue({"out": out}, scratch, size, shape[-1], store, start, not wide, wide)
 
 
 def _pad(array: jax.Array, height: int, width: int) -> jax.Array:
