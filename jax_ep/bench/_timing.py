@@ -1,5 +1,7 @@
 """Times compiled calls, and the copy that sets the floor."""
 
+import collections
+import functools
 import math
 import time
 from collections.abc import Callable
@@ -17,22 +19,22 @@ _SAMPLE_SECONDS = 0.04
 _MOST_CALLS = 100
 
 
-def _seconds_per_call(call: Callable[[], Any], calls: int) -> float:
+def _seconds_per_call(call: Callable[[], Any], calls: int, kept: int | None) -> float:
     start = time.perf_counter()
     # The host runs ahead of the device, so its latency is paid once and not for each call.
-    results = jax.block_until_ready([call() for _ in range(calls)])
+    results = jax.block_until_ready([*collections.deque((call() for _ in range(calls)), kept)])
     seconds = time.perf_counter() - start
     del results  # only now, so that freeing them is not timed
     return seconds / calls
 
 
-def sample(call: Callable[[], Any], room: int) -> list[float]:
-    """Samples the seconds per call, with at most `room` results alive at once."""
-    _seconds_per_call(call, 1)
-    wanted = math.ceil(_SAMPLE_SECONDS / _seconds_per_call(call, 1))
-    calls = max(1, smallest(min(wanted, room, _MOST_CALLS)))
-    _seconds_per_call(call, calls)  # grows the memory pool
-    return [_seconds_per_call(call, calls) for _ in range(_SAMPLES)]
+def sample(call: Callable[[], Any], room: int, kept: int | None = None) -> list[float]:
+    """Samples the seconds per call, with at most `room` calls queued, and all or `kept` results."""
+    timed = functools.partial(_seconds_per_call, call, kept=kept)
+    timed(1)
+    calls = max(1, smallest(min(math.ceil(_SAMPLE_SECONDS / timed(1)), room, _MOST_CALLS)))
+    timed(calls)  # grows the memory pool
+    return [timed(calls) for _ in range(_SAMPLES)]
 
 
 def copy_rate() -> float:

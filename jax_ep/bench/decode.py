@@ -116,7 +116,8 @@ def _compile(layer: Any, states: Any, count: int) -> tuple[Any, Any, Any]:
 def _measure(states: Any, tokens: Any, program: Any, inspect: Any) -> Record:
     """Times are for one layer."""
     call = functools.partial(program, states, tokens)
-    seconds = float(np.median(_timing.sample(call, room=100))) / len(states)
+    # As in a decoding loop. Results that pile up have new addresses, and XLA then edits its graph.
+    seconds = float(np.median(_timing.sample(call, room=100, kept=1))) / len(states)
     x, y = call()
     error = float(_layers.error(y, inspect(states[-1], jax.device_put(x, tokens[0].sharding))[0]))
     active = np.mean([inspect(*pair)[1] for pair in zip(states, tokens, strict=True)])
