@@ -162,14 +162,17 @@ def _signal_blocks(ref, index, blocks):
     current().wait()
 
 
-def _claim(counter, numbers, signals, slot, parity, paired):
+def _claim(counter, numbers, slot):
+    numbers[slot] = counter[...]
+    counter[...] += 1
+    current().wait()
+
+
+def _pass_on(numbers, signals, slot, parity):
     if numbers.side:
         return _signals(signals)[slot].wait(parity)
-    for side in range(1 + paired):
-        numbers.view(side)[slot] = counter[...]
-    counter[...] += 1
-    if paired:
-        _signals(signals, 1)[slot].count(1)
+    numbers.view(1)[slot] = numbers[slot]
+    _signals(signals, 1)[slot].count(1)
 
 
 def _nothing(*_, **__):
@@ -224,6 +227,7 @@ MODULES = {
         gather=_gather,
         keep_rows=_keep_rows,
         open_signals=_open_signals,
+        pass_on=_pass_on,
         signal=_signal,
         signal_blocks=_signal_blocks,
     ),

@@ -143,7 +143,11 @@ def _copy(ring: Ring) -> None:
     problem, refs, epilogue = ring.problem, ring.refs, ring.problem.epilogue
 
     def visit(tile: Tile, use: jax.Array) -> jax.Array:
-        pl.loop(0, tile.steps)(lambda i: problem.load(refs, tile, i, ring.emptied(use + i)))
+        @pl.loop(0, tile.steps)
+        def _(i: jax.Array) -> None:
+            shared = tile.alone == 0 if problem.tiling.paired else None
+            problem.load(refs, tile, i, ring.emptied(use + i)._replace(shared=shared))
+
         use += tile.steps
         if (load := epilogue.load) is None:
             return use

@@ -3,6 +3,7 @@
 In every function here, `refs` has an attribute for each input, output and scratch buffer.
 """
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,7 @@ class Tile(NamedTuple):
     left: jax.Array  # a's first row; in a product of rows, counted from `row`
     right: jax.Array  # b's first row, in an outer product
     size: jax.Array  # the rows that an outer product contracts
+    alone: Any = 0  # 1 if the other block of a pair has other columns
 
     def part(self, index: jax.Array, rows: jax.Array | int) -> "Tile":
         """One of the equal parts that the tile's rows are cut into."""
@@ -48,7 +50,8 @@ class Tile(NamedTuple):
 class Tiling(NamedTuple):
     """How the result is cut up. Tiles are started in the order of their numbers."""
 
-    width: int  # the columns of each of b's parts
+    columns: int  # of each of b's parts
+    width: int  # A tile has so many of them.
     paired: bool  # Two blocks share a tile of twice the height, and so its loads of b.
     most: int
     total: Callable[[Any], jax.Array]  # (refs)
@@ -61,14 +64,17 @@ class Stage(NamedTuple):
     a: Ref
     b: Sequence[Ref]
     barrier: Ref  # Copies into the stage arrive here.
-    paired: bool
+    shared: jax.Array | None = None  # In a pair, whether both blocks want this b.
     scales: Sequence[Ref] = ()  # With FP8: of a's rows, and of b's two blocks.
     spare: Sequence[Ref] = ()  # With FP8: a and b as three 16-bit buffers, for an epilogue.
 
     def load_b(self, block: Ref, part: int = 0) -> None:
-        """The blocks of a pair load half of it each, into both."""
-        axes = "pair" if self.paired else None
-        plgpu.copy_gmem_to_smem(block, self.b[part], self.barrier, collective_axes=axes)
+        """If they share it, the blocks of a pair load half of it each, into both."""
+        copy = functools.partial(plgpu.copy_gmem_to_smem, block, self.b[part], self.barrier)
+        if self.shared is None:
+            copy()
+        else:
+            lax.cond(self.shared, lambda: copy(collective_axes="pair"), copy)
 
 
 class Piece(NamedTuple):

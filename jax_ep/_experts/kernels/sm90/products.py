@@ -188,7 +188,7 @@ def outer_product(
         name="grouped_outer_product_hopper",
         inputs=inputs,
         dtype=left.dtype,
-        tiling=Tiling(width, paired, count, lambda _: jnp.int32(count), tile),
+        tiling=Tiling(shape[1], width, paired, count, lambda _: jnp.int32(count), tile),
         load=load,
         epilogue=_storing(out, left.dtype, transposed=transposed),
         a_transposed=True,
@@ -229,7 +229,7 @@ def row_tiling(
 
     table = jnp.concatenate([down[None], jnp.stack(fields, axis=1).ravel()])
     return table, Tiling(
-        width, paired, rows.left.size * across, lambda r: r.table[0] * across, tile
+        columns, width, paired, rows.left.size * across, lambda r: r.table[0] * across, tile
     )
 
 

@@ -94,28 +94,31 @@ def await_signal(signals: Ref, index: jax.Array, parity: jax.Array) -> None:
     _on_signal(text, signals, index, parity)
 
 
-def claim(
-    counter: Ref, numbers: Ref, signals: Ref, slot: jax.Array, parity: jax.Array, paired: bool
-) -> None:
-    """Does `numbers[slot] = counter++`, once for both blocks of a pair."""
+def claim(counter: Ref, numbers: Ref, slot: jax.Array) -> None:
+    """Does `numbers[slot] = counter++`."""
+    text = [
+        ".reg .b32 number, at; .reg .pred first; mov.u32 at, %laneid; setp.eq.u32 first, at, 0;",
+        "@first atom.relaxed.gpu.global.add.u32 number, [$0], 1; bar.warp.sync -1;",
+        "mad.lo.u32 at, $2, 4, $1; @first st.shared.u32 [at], number; bar.warp.sync -1;",
+    ]
+    _run(" ".join(text), "lrr", counter, numbers, slot)
+
+
+def pass_on(numbers: Ref, signals: Ref, slot: jax.Array, parity: jax.Array) -> None:
+    """Gives the second block of a pair the first one's `numbers[slot]`."""
     text = [
         ".reg .b32 who, block, number, at, signal; .reg .pred first, p;",
         "mov.u32 who, %laneid; mov.u32 block, %cluster_ctarank; or.b32 who, who, block;",
-        "setp.eq.u32 first, who, 0; mad.lo.u32 at, $3, 4, $1; mad.lo.u32 signal, $3, 8, $2;",
-        "@first atom.relaxed.gpu.global.add.u32 number, [$0], 1;",
-        "@first st.shared.u32 [at], number;",
+        "setp.eq.u32 first, who, 0; mad.lo.u32 at, $2, 4, $0; mad.lo.u32 signal, $2, 8, $1;",
+        "@first ld.shared.u32 number, [at];",
+        "mapa.shared::cluster.u32 at, at, 1; @first st.shared::cluster.u32 [at], number;",
+        "mapa.shared::cluster.u32 at, signal, 1;",
+        "@first mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at];",
+        "setp.eq.u32 p, block, 0; again:",
+        "@!p mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [signal], $3;",
+        "@!p bra again; bar.warp.sync -1;",
     ]
-    if paired:
-        text += [
-            "mapa.shared::cluster.u32 at, at, 1; @first st.shared::cluster.u32 [at], number;",
-            "mapa.shared::cluster.u32 at, signal, 1;",
-            "@first mbarrier.arrive.release.cluster.shared::cluster.b64 _, [at];",
-            "setp.eq.u32 p, block, 0; again:",
-            "@!p mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [signal], $4;",
-            "@!p bra again;",
-        ]
-    text.append("bar.warp.sync -1;")
-    _run(" ".join(text), "lrrrr", counter, numbers, signals, slot, parity)
+    _run(" ".join(text), "rrrr", numbers, signals, slot, parity)
 
 
 def _offset(row: int, lines: int) -> int:

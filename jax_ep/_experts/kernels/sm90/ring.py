@@ -45,4 +45,4 @@ class Ring:
         refs, problem = self.refs, self.problem
         barrier = (refs.full_for_piece if piece else refs.full).at[place]
         b = [refs.ring_b.at[place, part] for part in range(problem.parts)]
-        return Stage(refs.ring_a.at[place], b, barrier, problem.tiling.paired)
+        return Stage(refs.ring_a.at[place], b, barrier)

@@ -81,7 +81,6 @@ class ScaledRing(Ring):
             a.at[place],
             [b.at[place, part] for part in range(self.problem.parts)],
             (refs.full_for_piece if piece else refs.full).at[place],
-            self.problem.tiling.paired,
             scales=[refs.ring_a_scales.at[place], refs.ring_b_scales.at[place]],
             spare=[spare_a.at[place], spare_b.at[place, 0], spare_b.at[place, 1]],
         )

@@ -8,6 +8,7 @@ All reads of tables happen here, because a load from global memory waits behind 
 its SM has started.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -17,7 +18,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._experts.kernels.sm90 import memory, ptx
-from jax_ep._experts.kernels.sm90.problem import HALF, HEIGHT, WINDOW, Problem, Ref, Tile, remainder
+from jax_ep._experts.kernels.sm90.problem import (
+    HALF,
+    HEIGHT,
+    WINDOW,
+    Problem,
+    Ref,
+    Tile,
+    Tiling,
+    remainder,
+)
 
 _AHEAD = 2  # tiles, and windows of the index
 BYTES = _AHEAD * WINDOW * HALF * 4 + 2048
@@ -41,19 +51,34 @@ def run(problem: Problem, refs: Any, block: jax.Array, blocks: int) -> None:
     """Posts this block's tiles, and then one with -1 steps."""
     tiling, total = problem.tiling, problem.tiling.total(refs)
 
+    def draw(slot: jax.Array) -> jax.Array:
+        ptx.claim(refs.counter, refs.numbers, slot)
+        return refs.numbers[slot] + _AHEAD * blocks
+
+    def passed_over(number: jax.Array) -> jax.Array:
+        tile = functools.partial(tiling.tile, refs, number)
+        real = (number >= 0) & (number < total)
+        return lax.cond(real, lambda: _taken_along(tiling, tile()), lambda: number < 0)
+
     def claim(turn: jax.Array, slot: jax.Array) -> jax.Array:
         for barrier in (refs.taken, refs.taken_by_loaders):
             plgpu.barrier_wait(barrier.at[slot])
-        parity = remainder(lax.div(turn, _AHEAD) + 1, 2)
-        ptx.claim(refs.counter, refs.numbers, refs.claimed, slot, parity, tiling.paired)
-        return _AHEAD * blocks + refs.numbers[slot]
+        if not tiling.paired:
+            return draw(slot)
+
+        @pl.when(refs.side == 0)
+        def _() -> None:
+            lax.while_loop(passed_over, lambda _: draw(slot), jnp.int32(-1))
+
+        ptx.pass_on(refs.numbers, refs.claimed, slot, remainder(lax.div(turn, _AHEAD) + 1, 2))
+        return refs.numbers[slot] + _AHEAD * blocks
 
     def post(state: tuple[Any, ...]) -> tuple[Any, ...]:
         _, turn, windows = state
         slot, fixed = remainder(turn, _AHEAD), turn * blocks + block
         number = lax.cond(turn < _AHEAD, lambda: fixed, lambda: claim(turn, slot))
         more = number < total
-        tile = lax.cond(more, lambda: _own_part(problem, refs, number), _no_tile)
+        tile = lax.cond(more, lambda: _own_part(tiling, refs, number), _no_tile)
         for field, value in enumerate(tile):
             refs.records[slot, field] = value
         plgpu.barrier_arrive(refs.posted.at[slot])
@@ -92,12 +117,25 @@ def release_window(refs: Any, number: jax.Array) -> None:
     plgpu.barrier_arrive(refs.window_empty.at[remainder(number, _AHEAD)])
 
 
-def _own_part(problem: Problem, refs: Any, number: jax.Array) -> Tile:
-    tile = problem.tiling.tile(refs, number)
-    if not problem.tiling.paired:
+def _own_part(tiling: Tiling, refs: Any, number: jax.Array) -> Tile:
+    """A block's rows of a tile. If one block can hold all, the other takes the next columns.
+
+    With half the multipliers at work, a tile would still take three quarters of the time.
+    """
+    tile = tiling.tile(refs, number)
+    if not tiling.paired:
         return tile
-    # A short tile takes half as long with one multiplier of each block.
-    return tile.part(refs.side, jnp.where(tile.high > HEIGHT, HEIGHT, HALF))
+    # A block's first tiles are fixed, and so cannot be passed over.
+    tile = tile._replace(high=jnp.where(_taken_along(tiling, tile), 0, tile.high))
+    alone = (tile.high <= HEIGHT) & (tile.column + tiling.width < tiling.columns)
+    shared = tile.part(refs.side, jnp.where(tile.high > HEIGHT, HEIGHT, HALF))
+    whole = tile._replace(column=tile.column + refs.side * tiling.width, alone=jnp.int32(1))
+    return Tile(*(jnp.where(alone, *pair) for pair in zip(whole, shared, strict=True)))
+
+
+def _taken_along(tiling: Tiling, tile: Tile) -> jax.Array:
+    """By the tile of the columns before."""
+    return (tile.high <= HEIGHT) & (lax.rem(tile.column, 2 * tiling.width) > 0)
 
 
 def _no_tile() -> Tile:
