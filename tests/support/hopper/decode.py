@@ -85,6 +85,7 @@ def _unpack(format, line, skip, scales, block):
 
 _STAND_INS = {
     **language.MODULES,
+    "caching": SimpleNamespace(read_once=language._copy_in),
     "unpack": SimpleNamespace(weights=_unpack, MXFP4_SHORTFALL=unpack.MXFP4_SHORTFALL),
     "slots": SimpleNamespace(
         commit=_commit,

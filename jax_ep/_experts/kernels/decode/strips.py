@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._experts.kernels.decode import slots, unpack
 from jax_ep._experts.kernels.decode.unpack import LINE, WIDTH
-from jax_ep._experts.kernels.sm90 import memory
+from jax_ep._experts.kernels.sm90 import caching, memory
 from jax_ep._experts.kernels.sm90.problem import DEPTH, Ref
 
 _FP8_BLOCK = 128
@@ -53,7 +53,7 @@ class Floats:
 
     def load(self, strip: Strip, step: jax.Array, stage: Ref, barrier: Ref) -> None:
         span = pl.ds(step * DEPTH, DEPTH), pl.ds(strip.part * self.columns + strip.column, WIDTH)
-        plgpu.copy_gmem_to_smem(strip.arrays[0].at[strip.expert, *span], stage, barrier)
+        caching.read_once(strip.arrays[0].at[strip.expert, *span], stage, barrier)
 
     def pieces(
         self, refs: Any, at: jax.Array, i: jax.Array, step: jax.Array, depth: int
@@ -106,7 +106,7 @@ class Packed:
         rows = pl.ds(strip.part * self.columns + strip.column, WIDTH)
         for i in range(self.copies):
             span = strip.expert, rows, pl.ds((step * self.copies + i) * LINE, LINE)
-            plgpu.copy_gmem_to_smem(strip.arrays[0].at[span], stage.at[i], barrier)
+            caching.read_once(strip.arrays[0].at[span], stage.at[i], barrier)
 
     def pieces(
         self, refs: Any, at: jax.Array, i: jax.Array, step: jax.Array, depth: int

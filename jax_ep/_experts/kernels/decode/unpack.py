@@ -37,6 +37,13 @@ _PAIRS = {
     "mxfp4": "and.b32 pair, pair, 0x000f000f; mul.lo.u32 pair, pair, 0x1040;"
     "and.b32 pair, pair, 0x81c081c0;",
 }
+# Turns the two exponents in `scales` into bfloat16.
+_MXFP4_SCALES = (
+    "prmt.b32 scales, scales, 0, 0x4140; shl.b32 scales, scales, 7;"
+    "mov.b32 constant, 0x5e805e80; mul.rn.bf16x2 scales, scales, constant;"  # 2^(126 - 64)
+    # The exponent 255 stands for NaN, and has given infinity.
+    "mov.b32 constant, 0; fma.rn.bf16x2 scales, scales, constant, scales;"
+)
 
 
 def weights(format: str, line: Ref, skip: int, scales: Ref, block: jax.Array) -> jax.Array:
@@ -96,12 +103,16 @@ def _fp8(skip: int) -> Iterator[str]:
 def _nibbles(format: str, skip: int, scales: Ref) -> Iterator[str]:
     size = scales.dtype.itemsize
     pitch = scales.shape[1] * size
-    yield ".reg .b32 scales, scale, there, word<4>; or.b32 lane, lane, 0x4440;"
+    yield ".reg .b32 scales, scale, there, word<4>; .reg .b16 half<2>;"
+    yield "or.b32 lane, lane, 0x4440;"
     yield f"mad.lo.u32 from, row, {pitch}, from;"
     for lower in range(2):
         yield f"ld.shared.u{16 * size} scales, [from + {8 * pitch * lower}];"
+        if format == "mxfp4":
+            yield _MXFP4_SCALES
+        yield "mov.b32 {half0, half1}, scales;"
         for group in range(2):
-            yield from _scale(format, group * size)
+            yield f"mov.b32 scale, {{half{group}, half{group}}};"
             yield f"xor.b32 there, at, {(skip // GROUP + group) * 16};"
             yield f"ld.shared.v4.b32 {{word0, word1, word2, word3}}, [there + {lower * 1024}];"
             for i in range(4):
@@ -109,13 +120,3 @@ def _nibbles(format: str, skip: int, scales: Ref) -> Iterator[str]:
                 yield f"prmt.b32 pair, word{i}, 0, lane; mul.lo.u32 pair, pair, 0x1001;"
                 yield _PAIRS[format]
                 yield f"mul.rn.bf16x2 ${2 * (4 * group + i) + lower}, pair, scale;"
-
-
-def _scale(format: str, byte: int) -> Iterator[str]:
-    if format == "int4":
-        yield f"prmt.b32 scale, scales, 0, {0x1010 + 0x1111 * byte};"
-        return
-    yield f"prmt.b32 scale, scales, 0, {0x4040 + 0x0101 * byte}; shl.b32 scale, scale, 7;"
-    yield "mov.b32 constant, 0x5e805e80; mul.rn.bf16x2 scale, scale, constant;"  # 2^(126 - 64)
-    # The exponent 255 stands for NaN, and has given infinity.
-    yield "mov.b32 constant, 0; fma.rn.bf16x2 scale, scale, constant, scale;"
