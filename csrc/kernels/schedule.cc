@@ -40,7 +40,7 @@ int channels_for(const HeapLayout& heap, const Shape& shape, const Demand& deman
 // PCIe's two directions are both busy only between a call's first writes and its last reads. So the
 // steps of a device are together just large enough to keep the link's queues full.
 int64_t host_step_bytes(const Comm& comm) {
-  constexpr int64_t kInFlight = 2 << 20;
+  constexpr int64_t kInFlight = 4 << 20;
   return kInFlight / (comm.local_ranks * comm.layout.channels);
 }
 
