@@ -124,21 +124,23 @@ def _seconds(name: str, which: int, function: Callable[..., jax.Array], operands
 
 
 def _fp8_product(rows: jax.Array, w: jax.Array, sizes: jax.Array) -> Any:
-    """The layer's FP8 product and its operands: quantised already, and in padded groups."""
+    """The layer's FP8 product, and its operands as the kernel before it leaves them."""
     kernels = select.fused_kernels(export=False)
     alignment = kernels.ALIGNMENT if kernels else 1
     dtype, static = w.dtype, {"aligned": alignment > 1, "precision": None}
-    sizes += -sizes % alignment
+    padded = sizes + -sizes % alignment
     length = len(rows) + -len(rows) % alignment + len(w) * alignment
     rows = jnp.pad(rows, [(0, length - len(rows)), (0, 0)], "wrap")
-    values, scales = fp8_steps.fp8_matrices(sizes, w, transposed=False, **static)
-    matrices = [jax_ep.QuantizedWeights(values, scales, "fp8")]
-    operands = jax_ep.Quantized(*quantize(rows, False)), matrices
-    product = Partial(
-        lambda *given: fp8_steps.fp8_row_product(*given, None, dtype=dtype, **static)[0],
-        *(sizes, *operands),
-    )
-    return product, (rows, w, None, sizes)
+    ends = jnp.repeat(jnp.cumsum(padded) - padded + sizes, padded, total_repeat_length=length)
+    rows = jnp.where((jnp.arange(length) < ends)[:, None], rows, 0)
+    arrays = fp8_steps.fp8_matrices(padded, w, transposed=False, **static)
+
+    def product(sizes: jax.Array, values: jax.Array, scales: jax.Array, matrix: Any) -> jax.Array:
+        operands = sizes, jax_ep.Quantized(values, scales.T), [matrix], None
+        return fp8_steps.fp8_row_product(*operands, dtype=dtype, **static)[0]
+
+    (values, scales), matrix = quantize(rows, False), jax_ep.QuantizedWeights(*arrays, "fp8")
+    return Partial(product, padded, values, scales.T, matrix), (rows, w, None, padded)
 
 
 def _fp8_seconds(rows: jax.Array, w: jax.Array, sizes: jax.Array) -> float:
