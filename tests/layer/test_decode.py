@@ -94,6 +94,7 @@ def test_it_lowers_to_two_kernels_that_alone_read_the_weights(format):
     )
     text = lowered.as_text()
     assert len(re.findall(f"custom_call @mosaic_gpu.*?{STEP}", text)) == 2
+    assert text.count("evict_first") == 2
     assert not re.search(r"stablehlo\.(while|sort|dot_general)", text)
     # An array with the experts' axis and three more is a weight, or its scales.
     users = re.findall(r"stablehlo\.(\w+) .*\(tensor<(?:1x)?4x(?:\d+x){3}\w+>\) ->", text)

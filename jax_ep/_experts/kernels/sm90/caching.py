@@ -16,11 +16,12 @@ def read_once(source: Ref, target: Ref, barrier: Ref) -> None:
     @plgpu.inline_mgpu()
     def add_policy(_: Any) -> None:
         kind: Any = nvvm.CpAsyncBulkTensorGlobalToSharedClusterOp
-        *_, copy = (op for op in ir.InsertionPoint.current.block if isinstance(op, kind))
-        text = "createpolicy.fractional.L2::evict_first.b64 $0;"
-        policy = llvm.inline_asm(ir.IntegerType.get_signless(64), [], text, "=l")
-        operands = copy.dstMem, copy.tmaDescriptor, copy.coordinates, copy.mbar, []
-        kind(*operands, l2CacheHint=policy, predicate=copy.predicate)
-        copy.erase()
+        copies: list[Any] = [op for op in ir.InsertionPoint.current.block if isinstance(op, kind)]
+        for copy in copies[-1:]:  # A later JAX may write it another way, which costs only time.
+            text = "createpolicy.fractional.L2::evict_first.b64 $0;"
+            policy = llvm.inline_asm(ir.IntegerType.get_signless(64), [], text, "=l")
+            operands = copy.dstMem, copy.tmaDescriptor, copy.coordinates, copy.mbar, []
+            kind(*operands, l2CacheHint=policy, predicate=copy.predicate)
+            copy.erase()
 
     add_policy()

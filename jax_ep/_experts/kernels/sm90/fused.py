@@ -54,7 +54,7 @@ def first_product(
     keep_hidden: bool,
 ) -> list[jax.Array]:
     inner, all_rows = sum(w.shape[-1] for w in w_in) // parts, index.size
-    width = products.tile_width(inner, 256 // parts)
+    width = products.tile_width(inner, most=256 // parts)
     groups = tiles.product_groups(index[..., None], w_in[0], sizes, tails=False)
     table, tiling = products.row_tiling(groups, all_rows, inner, width, tokens.shape[-1] // DEPTH)
     # Each part is a matrix of its own, or a range of the only one's columns.

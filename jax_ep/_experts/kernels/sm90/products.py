@@ -33,7 +33,7 @@ from jax_ep._experts.kernels.sm90.problem import (
 # An outer product's is smaller, since its results stream through the cache far faster.
 _BAND_BYTES, _OUTER_BAND_BYTES = 8 * 2**20, 4 * 2**20
 # Loading a's block and starting a step cost about as much as this many more columns.
-_STEP_COST = 32
+_STEP_COST, _OUTER_STEP_COST = 32, 128
 
 
 def product(
@@ -133,7 +133,7 @@ def outer_product(
     `columns` are those of `right` that take part. `transposed` applies to the result.
     """
     columns = columns or range(right.shape[-1])
-    shape, width = (left.shape[-1], len(columns)), tile_width(len(columns))
+    shape, width = (left.shape[-1], len(columns)), tile_width(len(columns), _OUTER_STEP_COST)
     # Masking edits a stage, which the other block of a pair may still be loading.
     paired = index is not None and shape[0] > HEIGHT
     height = HEIGHT * (1 + paired)
@@ -197,9 +197,9 @@ def outer_product(
     return run(problem)["out"].reshape(*sizes.shape, *out.shape[1:])
 
 
-def tile_width(columns: int, most: int = 256) -> int:
+def tile_width(columns: int, step_cost: int = _STEP_COST, most: int = 256) -> int:
     """The width that covers the columns with the least work."""
-    return min(range(most, 0, -DEPTH), key=lambda w: pl.cdiv(columns, w) * (w + _STEP_COST))
+    return min(range(most, 0, -DEPTH), key=lambda w: pl.cdiv(columns, w) * (w + step_cost))
 
 
 def row_tiling(
