@@ -139,7 +139,8 @@ def _fp8_product(rows: jax.Array, w: jax.Array, sizes: jax.Array) -> Any:
         operands = sizes, jax_ep.Quantized(values, scales.T), [matrix], None
         return fp8_steps.fp8_row_product(*operands, dtype=dtype, **static)[0]
 
-    (values, scales), matrix = quantize(rows, False), jax_ep.QuantizedWeights(*arrays, "fp8")
+    values, scales = quantize(rows, False)
+    matrix = jax_ep.QuantizedWeights(arrays[0], arrays[1], "fp8")
     return Partial(product, padded, values, scales.T, matrix), (rows, w, None, padded)
 
 

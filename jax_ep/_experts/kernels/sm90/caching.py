@@ -20,7 +20,7 @@ def read_once(source: Ref, target: Ref, barrier: Ref) -> None:
         for copy in copies[-1:]:  # A later JAX may write it another way, which costs only time.
             text = "createpolicy.fractional.L2::evict_first.b64 $0;"
             policy = llvm.inline_asm(ir.IntegerType.get_signless(64), [], text, "=l")
-            operands = copy.dstMem, copy.tmaDescriptor, copy.coordinates, copy.mbar, []
+            operands: Any = copy.dstMem, copy.tmaDescriptor, copy.coordinates, copy.mbar, []
             kind(*operands, l2CacheHint=policy, predicate=copy.predicate)
             copy.erase()
 
