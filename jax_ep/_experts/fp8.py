@@ -1,4 +1,4 @@
-"""The fused experts with FP8 products. Only the weights' gradients are made of wider operands."""
+"""The fused experts with FP8 products."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -25,6 +25,7 @@ class FusedFP8(Fused):
     """Takes `Quantized` tokens and cotangents, and whatever `padded` gives."""
 
     dtype: jnp.dtype
+    _weight_gradient = staticmethod(fp8_steps.fp8_weight_gradient)
 
     @staticmethod
     def of(network: FeedForward, x: jax.Array, params: Params, on_gpu: bool) -> "FusedFP8":
@@ -66,7 +67,9 @@ class FusedFP8(Fused):
         return _whole_blocks(x, 1, False), {name: pad(name, w) for name, w in params.items()}
 
     def received(self, send: Callable[..., Any], x: jax.Array, fp8: FP8 | None) -> Quantized:
-        arrived = send(_first_order(x), dataclasses.replace(fp8 or FP8(), dequantize=False))
+        # With such scales, rounding again for the weights' gradients changes only tiny values.
+        fp8 = fp8 or FP8(power_of_two=True)
+        arrived = send(_first_order(x), dataclasses.replace(fp8, dequantize=False))
         return Quantized(arrived.values, arrived.scales)
 
     def usable(self, params: Params, dtype: Any, after: Any = None) -> Params:

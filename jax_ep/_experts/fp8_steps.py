@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 
 from jax_ep._common import quantization
-from jax_ep._common.quantization import Quantized
+from jax_ep._common.quantization import BLOCK, E4M3, Quantized
 from jax_ep._experts import activation, formats, select, steps
-from jax_ep._experts.matmul import without_tails
+from jax_ep._experts.matmul import outer_product, without_tails
 from jax_ep._experts.quantized import QuantizedWeights
 from jax_ep._experts.sealed import Activate
 
@@ -78,6 +78,41 @@ def fp8_hidden_gradient(
     d_active = _product(sizes, rows, _decoded([matrices])[0], None, hidden.dtype)
     found = steps.differentiated(sizes, index, d_active, hidden, weights, activate, parts)
     return [*found, *quantization.quantize(_widened(found[0]), False)]
+
+
+@steps.with_kernels(_kernels)
+def fp8_weight_gradient(
+    sizes: jax.Array,
+    tokens: Quantized,
+    index: jax.Array,
+    rows: jax.Array,
+    *,
+    columns: range,
+    transposed: bool,
+) -> list[jax.Array]:
+    """`steps.weight_gradient`, with scales that hold for runs of 128 of a group's rows.
+
+    In a run, `rows` get a scale for each column. The tokens take the largest of their scales, in
+    each block of columns.
+    """
+    number, ends = jnp.arange(len(index), dtype=sizes.dtype), jnp.cumsum(sizes, dtype=sizes.dtype)
+    starts = jnp.pad(ends, (1, 0))[jnp.searchsorted(ends, number, side="right")]
+    first = number - (number - starts) % BLOCK
+
+    def largest(x: jax.Array) -> jax.Array:
+        return jnp.maximum(jax.ops.segment_max(x, first, len(x))[first], 2.0**-120)
+
+    def rounded(x: jax.Array, scales: jax.Array) -> jax.Array:
+        values = jax.lax.optimization_barrier((x / scales).astype(E4M3))
+        return values.astype(jnp.float32) * scales
+
+    scales = largest(steps.gather(tokens.scales, index, sizes)).repeat(BLOCK, axis=1)
+    left = rounded(steps.gather(_floats(tokens), index, sizes), scales)
+    right = _widened(rows[:, columns.start : columns.stop])
+    right = steps.gather(right, jnp.where(index < 0, -1, number), sizes)
+    right = rounded(right, largest(jnp.abs(right) * (1 / 448)))
+    operands = (right, left) if transposed else (left, right)
+    return [outer_product(*operands, sizes).astype(rows.dtype)]
 
 
 def _product(

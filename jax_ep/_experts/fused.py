@@ -34,6 +34,7 @@ class Fused:
     activate: sealed.Activate
     alignment: int  # Groups are padded to a multiple of this.
     precision: Any
+    _weight_gradient = staticmethod(steps.weight_gradient)
 
     @staticmethod
     def of(network: FeedForward, x: jax.Array, params: Params, on_gpu: bool) -> "Fused | None":
@@ -97,13 +98,14 @@ class Fused:
         )
         if low_in is not None:
             d_low_in = run.of_rows(d_hidden, [factors["lora_in_b"]], transposed=True)
-        inner, cotangents = weighted.shape[1], self._wide(cotangents)
-        tokens = functools.cache(lambda: self._wide(tokens_after(d_hidden)))
+        inner, tokens = weighted.shape[1], functools.cache(lambda: tokens_after(d_hidden))
+        wide = functools.cache(lambda: self._wide(cotangents))
+        of_matrix = functools.partial(run.outer, step=self._weight_gradient)
 
         def d_weights() -> jax.Array:
             if "b_out" not in params:
                 return dots
-            of_bias = run.of_tokens(cotangents, self._padded(params["b_out"][..., None], 2))
+            of_bias = run.of_tokens(wide(), self._padded(params["b_out"][..., None], 2))
             return dots + of_bias[:, 0].astype(jnp.float32)
 
         def scaled(values: Any) -> jax.Array:
@@ -125,19 +127,19 @@ class Fused:
 
         gradients: dict[str, Callable[[], jax.Array]] = {
             "weights": d_weights,
-            "b_out": lambda: run.outer(cotangents, scaled(1))[..., 0],
+            "b_out": lambda: run.outer(wide(), scaled(1))[..., 0],
             "lora_out_a": lambda: cut("lora_out_a", run.rows_outer(weighted, d_low_out), 2),
             "lora_out_b": lambda: cut(
                 "lora_out_b", run.outer(cotangents, scaled(low_out.astype(jnp.float32))).mT, 1
             ),
-            "w_out": lambda: run.outer(cotangents, weighted, transposed=True),
+            "w_out": lambda: of_matrix(cotangents, weighted, transposed=True),
             "b_in": d_b_in,
             "lora_in_b": lambda: cut("lora_in_b", run.rows_outer(d_hidden, low_in).mT, 1),
             "rows": d_rows,
             "lora_in_a": lambda: cut("lora_in_a", run.outer(tokens(), d_low_in), 2),
-            "w_in": lambda: run.outer(tokens(), d_hidden),
-            "w_gate": lambda: run.outer(tokens(), d_hidden, range(inner)),
-            "w_up": lambda: run.outer(tokens(), d_hidden, range(inner, 2 * inner)),
+            "w_in": lambda: of_matrix(tokens(), d_hidden),
+            "w_gate": lambda: of_matrix(tokens(), d_hidden, range(inner)),
+            "w_up": lambda: of_matrix(tokens(), d_hidden, range(inner, 2 * inner)),
         }
         found = {}
         for name in filter(wanted.__contains__, gradients):
@@ -162,7 +164,7 @@ class Fused:
         return run.of_rows(d_hidden[0], first_matrices(params), None, *lora, transposed=True)
 
     def _wide(self, received: Any) -> jax.Array:
-        """Tokens or cotangents, for the weights' gradients."""
+        """Cotangents, for the products that stand for a bias."""
         return received
 
     def _static(self) -> dict[str, Any]:
@@ -209,10 +211,11 @@ class Products:
         columns: range | None = None,
         index: jax.Array | None = None,
         transposed: bool = False,
+        step: steps.Step = steps.weight_gradient,
     ) -> jax.Array:
         index = self.rows.index if index is None else index
         static = {"columns": columns or range(rows.shape[1]), "transposed": transposed}
-        return self(steps.weight_gradient, tokens, index, rows, **static)[0]
+        return self(step, tokens, index, rows, **static)[0]
 
     def rows_outer(self, left: jax.Array, right: Any) -> jax.Array:
         numbers = jnp.arange(len(left), dtype=jnp.int32)

@@ -30,8 +30,8 @@ class MoEOptions:
       mode: as in `dispatch`.
       precise: as in `combine`. A token's bits then depend on neither the batch nor its rounds.
       fp8: as in `dispatch`.
-      fp8_matmul: the built-in experts multiply in FP8, but for their weights' gradients. Tokens and
-        their cotangents are then sent as FP8. It allows first derivatives in reverse mode only.
+      fp8_matmul: the built-in experts multiply in FP8, forward and backward. Tokens and their
+        cotangents are then sent as FP8. It allows first derivatives in reverse mode only.
       gradient_dtype: `jnp.float32` sums the parameters' gradients over ranks in float32. By default
         they are summed in the dtype that the experts compute in, which moves fewer bytes.
     """

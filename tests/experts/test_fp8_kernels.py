@@ -14,7 +14,7 @@ from jax_ep import Quantized, QuantizedWeights
 from jax_ep._common.quantization import E4M3, quantize
 from jax_ep._experts import fp8_steps
 from jax_ep._experts.kernels import sm90
-from tests.experts.test_kernels import BF16, CAPABILITY, Rows, activation, assert_equal, run
+from tests.experts.test_kernels import BF16, Rows, activation, assert_equal, run
 
 pytestmark = pytest.mark.gpu
 PAIRED = Rows(832, [[320, 0, 192]])
@@ -99,7 +99,23 @@ def test_hidden_gradient(rows, name, inner):
     assert_same_rounding(values, scales, ~rows.tail)
 
 
-@pytest.mark.skipif(CAPABILITY != 9, reason="the emulator lacks this kernel")
+@pytest.mark.parametrize(
+    ("rows", "hidden", "columns", "transposed"),
+    [(PAIRED, 384, range(128, 512), False), (BATCHED, 128, range(128), True)],
+)
+def test_weight_gradient(rows, hidden, columns, transposed):
+    """Each column of a run has a 7 or only zeros, so that its scale is a power of two."""
+    values = rows.rows(columns.stop)
+    values = np.where(values == 2, 7, values) * powers(columns.stop)
+    values[rows.index < 0], values[..., -1] = np.nan, values[..., -1] * 0
+    operands = quantized(rows.tokens(hidden)), rows.index, values.astype(BF16)
+    (pair,) = results(
+        rows, "fp8_weight_gradient", *operands, columns=columns, transposed=transposed
+    )
+    np.testing.assert_allclose(*map(np.float32, pair), rtol=2**-7, atol=1e-3, equal_nan=False)
+    assert np.float32(pair[0]).any(axis=(2, 3)).tolist() == (rows.sizes > 0).tolist()
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 def test_matrices(transposed):
     w = np.random.default_rng(0).standard_normal((2, 2, 256, 384)).astype(BF16)
@@ -138,3 +154,25 @@ def test_the_error_bound():
     # Rows and blocks without an outlier do not feel it.
     assert 0.03 < np.linalg.norm(error[0, 9:]) / np.linalg.norm(found[0, 9:]) < 0.04
     assert not found[0, :4].any()
+
+
+def test_an_outlier_coarsens_only_its_run_of_a_weight_gradient():
+    rng, sizes = np.random.default_rng(0), np.array([192, 128], np.int32)
+    x, rows = (rng.standard_normal((384, width)).astype(BF16) for width in (256, 128))
+    x[130, 3], rows[200, 5], rows[:, 6], x[320:], rows[320:] = 1e7, 1e7, 0, np.nan, np.nan
+    # Only the outliers' neighbours are left to feel them.
+    x[200], rows[130] = 0, 0
+    static = {"aligned": True, "precision": "highest", "columns": range(128), "transposed": False}
+    step = jax.jit(functools.partial(fp8_steps.fp8_weight_gradient, **static))
+    (found,) = step(sizes, Quantized(*quantize(x, True)), np.arange(384, dtype=np.int32), rows)
+    x, rows, found = map(np.float64, (x, rows, found))
+
+    def error(found, taken, columns=slice(None), of_rows=slice(None)):
+        expected = x[taken, columns].T @ rows[taken, of_rows]
+        return np.linalg.norm(found[columns, of_rows] - expected) / np.linalg.norm(expected)
+
+    assert 0.03 < error(found[0], slice(192), slice(128, None)) < 0.04
+    assert 0.03 < error(found[1], slice(192, 320), of_rows=slice(7, None)) < 0.04
+    # The rest of that run's block is lost, and the run before is whole.
+    assert error(found[0], slice(128), slice(128)) < 0.04
+    assert not found[..., 6].any()

@@ -59,10 +59,10 @@ def test_the_fp8_products_are_kernels(hopper, caplog):
     text = step.lower(lowering_platforms=("cuda",)).as_text()
     text = text.replace("new_body", "experts_fp8_hidden_gradient")
     counts = {"matrices": 4, "first_product": 1, "row_product": 2, "hidden_gradient": 1}
+    counts |= {"runs_of_rows": 2, "runs_of_tokens": 2, "weight_gradient": 2}
     found = re.findall(f"custom_call @mosaic_gpu.*?experts_fp8_({'|'.join(counts)})", text)
     assert collections.Counter(found) == counts
-    # And the weights' gradients.
-    assert text.count("custom_call @mosaic_gpu") == len(found) + 2
+    assert text.count("custom_call @mosaic_gpu") == len(found)
     assert "emulated" not in caplog.text
 
 

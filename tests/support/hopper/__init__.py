@@ -17,6 +17,7 @@ import numpy as np
 from jax_ep._experts.kernels.sm90 import (
     elementwise,
     fp8,
+    fp8_stores,
     fused,
     low_rank,
     memory,
@@ -25,6 +26,7 @@ from jax_ep._experts.kernels.sm90 import (
     products,
     quantizing,
     ring,
+    runs,
     scaled,
     scheduler,
 )
@@ -54,7 +56,7 @@ def simulated(multiprocessors, seed=0):
         (elementwise, "run", lambda f, *arrays: list(map(np.asarray, compiled(f)(*arrays)))),
     ]
     shared = memory, pipeline, problem, products, ring, scheduler
-    for module in (*shared, fused, low_rank, fp8, quantizing, scaled):
+    for module in (*shared, fused, low_rank, fp8, fp8_stores, quantizing, runs, scaled):
         for name, stand_in in language.MODULES.items():
             if hasattr(module, name):
                 changes.append((module, name, _InKernels(getattr(module, name), stand_in)))

@@ -84,7 +84,7 @@ class Ref:
         return view.T if self.transposed else view
 
     def __getitem__(self, index):
-        return self.at[index].view().copy()[()]
+        return (self if index is ... else self.at[index]).view().copy()[()]
 
     def __setitem__(self, index, value):
         (self if index is ... else self.at[index]).view()[...] = value
@@ -102,6 +102,7 @@ class Barrier:
             0,
         )
         self.cluster, self.shared = [self], False
+        self.shape, self.at = (1,), [self]  # A single one may be indexed or not.
 
     def count(self, arrivals=0, expected_bytes=0):
         self.missing -= arrivals
@@ -138,7 +139,7 @@ def allocate(kind, name, sides):
         for cluster in zip(*rows, strict=True):
             for barrier in cluster:
                 barrier.cluster, barrier.shared = cluster, shared
-        return list(map(Barriers, rows))
+        return [row[0] if count == 1 else Barriers(row) for row in rows]
     union = getattr(kind, "refs", None)
     first = union[0] if union else kind
     arrays = [garbage(first.shape, first.dtype) for _ in range(sides)]

@@ -17,9 +17,9 @@ from tests.support.hopper.threads import Machine, Thread, current
 _THREADS = [(0, None), (1, None), *((2, warp) for warp in range(4))]
 
 
-def kernel(body, *, out_type, scratch_types, grid, cluster, num_threads, seed, **_):
+def kernel(body, *, out_type, scratch_types, grid, seed, cluster=(), num_threads=1, **_):
     def run(*inputs):
-        assert num_threads == 3
+        threads = {1: _THREADS[:1], 3: _THREADS}[num_threads]
         machine, sides = Machine(seed), math.prod(cluster)
         machine.counter, machine.signals = Ref.to([np.zeros((), np.int32)]), {}
         outputs = [garbage(out.shape, out.dtype) for out in out_type]
@@ -30,7 +30,7 @@ def kernel(body, *, out_type, scratch_types, grid, cluster, num_threads, seed, *
             ]
             for side in range(sides):
                 own = functools.partial(body, *operands, *(refs[side] for refs in scratch))
-                for role, warp in _THREADS:
+                for role, warp in threads:
                     Thread(machine, own, block=block, pair=side, role=role, warp=warp)
         machine.run()
         return list(map(jnp.asarray, outputs))
@@ -175,6 +175,12 @@ def _pass_on(numbers, signals, slot, parity):
     _signals(signals, 1)[slot].count(1)
 
 
+def _warp_map(body):
+    own = current().place["warp"]
+    for warp in range(4) if own is None else [own]:
+        body(np.int32(warp))
+
+
 def _nothing(*_, **__):
     pass
 
@@ -217,7 +223,7 @@ MODULES = {
         load=lambda ref, *_, **__: ref[...],
         set_max_registers=_nothing,
         wait_smem_to_gmem=lambda most, wait_read_only=False: _finish(current().stores, most),
-        warp_map=lambda body: body(np.int32(current().place["warp"])),
+        warp_map=_warp_map,
         wgmma=_wgmma,
         wgmma_wait=lambda most: _finish(current().matmuls, most),
     ),

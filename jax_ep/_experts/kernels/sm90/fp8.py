@@ -1,6 +1,5 @@
 """The kernels of `_experts.fp8_steps`. Groups are whole halves of a tile."""
 
-import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -13,7 +12,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jax_ep._common.quantization import E4M3, Quantized
 from jax_ep._experts.kernels import tiles
-from jax_ep._experts.kernels.sm90 import elementwise, fused, memory, products, scaled
+from jax_ep._experts.kernels.sm90 import (
+    elementwise,
+    fp8_stores,
+    fused,
+    memory,
+    products,
+    runs,
+    scaled,
+)
 from jax_ep._experts.kernels.sm90.pipeline import run
 from jax_ep._experts.kernels.sm90.problem import (
     BLOCK,
@@ -23,17 +30,21 @@ from jax_ep._experts.kernels.sm90.problem import (
     Epilogue,
     Piece,
     Problem,
-    Ref,
     Stage,
     Tile,
 )
-from jax_ep._experts.kernels.sm90.quantizing import fp8_matrices, scale_and_inverse
+from jax_ep._experts.kernels.sm90.quantizing import fp8_matrices
 from jax_ep._experts.quantized import QuantizedWeights
 
-__all__ = ["fp8_first_product", "fp8_hidden_gradient", "fp8_matrices", "fp8_row_product"]
+__all__ = [
+    "fp8_first_product",
+    "fp8_hidden_gradient",
+    "fp8_matrices",
+    "fp8_row_product",
+    "fp8_weight_gradient",
+]
 
 _Array = jax.ShapeDtypeStruct
-_BUFFERS = (2, HALF, DEPTH)
 # Half the 16-bit kernel's, since a block's first gradients stay in registers until its last come.
 _STRIP = 16
 
@@ -54,21 +65,23 @@ def fp8_first_product(
 
     def activate_and_store(refs: Any, piece: Piece, state: Any) -> Any:
         columns = [piece.column + (inner if parts == 2 else BLOCK) * i for i in range(2)]
-        blocks = _biased(refs, piece, columns)
+        blocks = fp8_stores.biased(refs, piece, columns)
         if keep_hidden:
-            _send_wide(refs, piece, blocks, refs.hidden, columns)
+            fp8_stores.send_wide(refs, piece, blocks, refs.hidden, columns)
         for i in range(0, 2, parts):
             strips = zip(*blocks[i : i + parts], strict=True)
             wide = ([part.astype(jnp.float32) for part in strip] for strip in strips)
             active = [elementwise.run(activate, *strip)[0] for strip in wide]
-            _send_quantized(refs, piece, active, columns[i], piece.tile.real & (columns[i] < inner))
+            fp8_stores.send_quantized(
+                refs, piece, active, columns[i], piece.tile.real & (columns[i] < inner)
+            )
         return state
 
-    outputs = _quantized_outputs(index.size, inner)
+    outputs = fp8_stores.quantized_outputs(index.size, inner)
     if keep_hidden:
         outputs["hidden"] = _Array((index.size, parts * inner), dtype)
-    epilogue = _epilogue(outputs, dtype, 2 * BLOCK // parts, activate_and_store)
-    epilogue = _borrowing(epilogue) if keep_hidden else epilogue
+    epilogue = fp8_stores.epilogue(outputs, dtype, 2 * BLOCK // parts, activate_and_store)
+    epilogue = fp8_stores.borrowing(epilogue) if keep_hidden else epilogue
     problem = _problem("first_product", sizes, tokens, index, matrices, bias, epilogue, parts)
     return _unfolded(run(problem), index.shape, outputs)
 
@@ -81,14 +94,9 @@ def fp8_row_product(
     *,
     dtype: jnp.dtype,
 ) -> list[jax.Array]:
-    def store(refs: Any, piece: Piece, state: Any) -> Any:
-        columns = [piece.column, piece.column + BLOCK]
-        _send_wide(refs, piece, _biased(refs, piece, columns), refs.out, columns)
-        return state
-
     shape = rows.values.shape[:-1]
     outputs = {"out": _Array((math.prod(shape), matrices[0].values.shape[-2]), dtype)}
-    epilogue = _borrowing(_epilogue(outputs, dtype, 2 * BLOCK, store))
+    epilogue = fp8_stores.storing(outputs["out"])
     problem = _problem("row_product", sizes, rows, None, matrices, bias, epilogue)
     return _unfolded(run(problem), shape, outputs)
 
@@ -118,7 +126,7 @@ def fp8_hidden_gradient(
 
     def differentiate(refs: Any, piece: Piece, state: Any) -> Any:
         (weight, dots, before), tile, column = state, piece.tile, piece.column
-        wanted, buffers = tile.real & (column < inner), _spare(piece)[: parts + 1]
+        wanted, buffers = tile.real & (column < inner), fp8_stores.spare(piece)[: parts + 1]
         arrays = [*piece.values, *(buffer[...] for buffer in buffers[:parts])]
         found = fused.differentiated(activate, wanted, weight, dots, arrays, _STRIP)
         dots, weighted, *gradients = found
@@ -130,7 +138,9 @@ def fp8_hidden_gradient(
             @pl.when(wanted & (lax.rem(column, BLOCK) > 0))
             def _() -> None:
                 strips = before[i], gradients[i]
-                _send_quantized(refs, piece, strips, i * inner + column - DEPTH, wanted, pending)
+                fp8_stores.send_quantized(
+                    refs, piece, strips, i * inner + column - DEPTH, wanted, pending
+                )
 
         # The second part's buffer is the first's, which is read while the others are filled.
         quantize(0, 0)
@@ -146,14 +156,54 @@ def fp8_hidden_gradient(
         "hidden": tiles.fold(hidden, 1),  # Its gradient takes its place.
         "weighted": _Array((all_rows, inner), dtype),
         "dots": _Array((pl.cdiv(inner, 2 * BLOCK), all_rows), jnp.float32),
-        **_quantized_outputs(all_rows, parts * inner),
+        **fp8_stores.quantized_outputs(all_rows, parts * inner),
     }
-    epilogue = _epilogue(outputs, dtype, DEPTH, differentiate)
+    epilogue = fp8_stores.epilogue(outputs, dtype, DEPTH, differentiate)
     epilogue = epilogue._replace(start=start, load=load_hidden, loads=parts)
     problem = _problem("hidden_gradient", sizes, cotangents, index, [matrices], None, epilogue)
     found = run(problem._replace(inputs={**problem.inputs, "weights": weights.ravel()}))
     d_hidden, weighted, *rest = _unfolded(found, index.shape, [k for k in outputs if k != "dots"])
     return [d_hidden, weighted, found["dots"].sum(0).reshape(index.shape), *rest]
+
+
+def fp8_weight_gradient(
+    sizes: jax.Array,
+    tokens: Quantized,
+    index: jax.Array,
+    rows: jax.Array,
+    *,
+    columns: range,
+    transposed: bool,
+) -> list[jax.Array]:
+    """`rows` are a, since only a's scales can differ within a block."""
+    groups, cut = runs.cut(sizes, index, tokens.values)
+    a, b = runs.of_rows(cut, rows, columns), runs.of_tokens(cut, tokens)
+    shape, width = (len(columns), tokens.values.shape[-1]), 2 * BLOCK
+    usual = index.shape[-1] // sizes.shape[-1]
+    table, tiling = products.outer_tiling(groups, usual, shape, width, shape[0] > HEIGHT, BLOCK)
+
+    def load(refs: Any, tile: Tile, step: jax.Array, stage: Stage) -> None:
+        at, own = lax.div(tile.left, BLOCK) + step, pl.ds(tile.row, HEIGHT)
+        stage.load_b(refs.b.at[at, pl.ds(tile.column, width)])
+        for source, target in [
+            (refs.a.at[at, own], stage.a),
+            (refs.a_scales.at[at, own], stage.scales[0]),
+            (refs.b_scales.at[at, lax.div(tile.column, width), 0], stage.scales[1]),
+        ]:
+            plgpu.copy_gmem_to_smem(source, target, stage.barrier)
+
+    out = _Array((sizes.size, *shape[:: 1 if transposed else -1]), rows.dtype)
+    inputs = {"table": table, "a": a.values, "a_scales": a.scales, "b": b.values}
+    problem = Problem(
+        name="experts_fp8_weight_gradient",
+        inputs=inputs | {"b_scales": scaled.by_tile(b.scales[..., None], 1)},
+        dtype=E4M3,
+        tiling=tiling,
+        load=load,
+        epilogue=fp8_stores.storing(out, transposed=not transposed),
+        b_transposed=True,
+    )
+    return [run(problem)["out"].reshape(*sizes.shape, *out.shape[1:])]
 
 
 def _problem(
@@ -204,7 +254,7 @@ def _problem(
         for source, target in copies:
             plgpu.copy_gmem_to_smem(source, target, stage.barrier)
 
-    inputs |= {"table": table, "a_scales": a_scales.T, "b_scales": _by_tile(b_scales, parts)}
+    inputs |= {"table": table, "a_scales": a_scales.T, "b_scales": scaled.by_tile(b_scales, parts)}
     inputs |= {f"w{i}": w for i, w in enumerate(values)}
     if bias is not None:
         inputs["bias"] = tiles.fold(bias, 1)
@@ -221,77 +271,8 @@ def _problem(
     )
 
 
-def _by_tile(scales: jax.Array, parts: int) -> jax.Array:
-    """[L, blocks, steps] -> [L, tiles, steps, LINE], where a tile's two blocks come first."""
-    count, blocks, steps = scales.shape
-    if parts == 2:
-        pairs = scales.reshape(count, 2, -1, steps).transpose(0, 2, 3, 1)
-    else:
-        pairs = jnp.pad(scales, [(0, 0), (0, blocks % 2), (0, 0)]).reshape(count, -1, 2, steps).mT
-    return jnp.pad(pairs.astype(jnp.float32), [(0, 0)] * 3 + [(0, scaled.LINE - 2)])
-
-
-def _epilogue(outputs: Mapping[str, Any], dtype: jnp.dtype, columns: int, run: Any) -> Epilogue:
-    """Each multiplier has a buffer for one strip of 16 bits, or for two of FP8."""
-    views = memory.swizzled(_BUFFERS, dtype), memory.swizzled((2, *_BUFFERS), E4M3)
-    scratch = {"buffers": plgpu.RefUnion(*views)}
-    return Epilogue(outputs, scratch, 2 * math.prod(_BUFFERS), columns, run)
-
-
-def _borrowing(epilogue: Epilogue) -> Epilogue:
-    """With an empty stage for each piece."""
-    return epilogue._replace(load=lambda *given: plgpu.barrier_arrive(given[-1].barrier), loads=1)
-
-
-def _spare(piece: Piece) -> list[Ref]:
-    assert piece.stage is not None
-    return [buffer.at[pl.ds(piece.half * HALF, HALF)] for buffer in piece.stage.spare]
-
-
 def _rows_of(tile: Tile, all_rows: int) -> Any:
     return pl.ds(lax.min(tile.row, all_rows - HALF), HALF)
-
-
-def _biased(refs: Any, piece: Piece, columns: Sequence[jax.Array]) -> list[list[jax.Array]]:
-    """The two strips of each of a tile's blocks, which start at these columns."""
-    starts = [column + offset for column in columns for offset in (0, DEPTH)]
-    strips = products.with_bias(piece.values, products.load_bias(refs, piece.tile, starts, DEPTH))
-    return [strips[:2], strips[2:]]
-
-
-def _send_wide(refs: Any, piece: Piece, blocks: Any, out: Ref, columns: Any) -> None:
-    buffers = [refs.buffers[0].at[piece.half], *_spare(piece)]
-    for i, (strips, column) in enumerate(zip(blocks, columns, strict=True)):
-        results = [(strip, out, column + j * DEPTH) for j, strip in enumerate(strips)]
-        wanted = piece.tile.real & (column < out.shape[1])
-        memory.send(buffers[2 * i : 2 * i + 2], results, piece.tile.row, wanted)
-
-
-def _send_quantized(
-    refs: Any,
-    piece: Piece,
-    strips: Sequence[jax.Array],
-    column: jax.Array,
-    wanted: jax.Array,
-    pending: int = 0,
-) -> None:
-    """Writes a block to `values` and `scales`. The last `pending` sends may go on."""
-    largest = functools.reduce(jnp.maximum, (jnp.abs(strip).max(axis=1) for strip in strips))
-    scale, inverse = scale_and_inverse(largest.astype(jnp.float32))
-    inverse = lax.broadcast_in_dim(inverse, (HALF, DEPTH), (0,))
-    divided = (strip.astype(jnp.float32) * inverse for strip in strips)
-    results = [(x, refs.values, column + i * DEPTH) for i, x in enumerate(divided)]
-    plgpu.wait_smem_to_gmem(pending, wait_read_only=True)
-    buffers = [refs.buffers[1].at[piece.half, i] for i in range(2)]
-    memory.send(buffers, results, piece.tile.row, wanted)
-    target = refs.scales.at[lax.div(column, BLOCK), pl.ds(piece.tile.row, HALF)]
-    pl.when(wanted)(lambda: memory.store_directly(target, scale))
-
-
-def _quantized_outputs(rows: int, columns: int) -> dict[str, Any]:
-    """The scales are transposed, as the next kernel reads them."""
-    scales = _Array((columns // BLOCK, rows), jnp.float32)
-    return {"values": _Array((rows, columns), E4M3), "scales": scales}
 
 
 def _unfolded(found: Mapping[str, jax.Array], shape: Any, names: Any) -> list[jax.Array]:

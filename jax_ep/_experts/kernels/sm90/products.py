@@ -136,21 +136,8 @@ def outer_product(
     shape, width = (left.shape[-1], len(columns)), tile_width(len(columns), _OUTER_STEP_COST)
     # Masking edits a stage, which the other block of a pair may still be loading.
     paired = index is not None and shape[0] > HEIGHT
-    height = HEIGHT * (1 + paired)
-    down, across = pl.cdiv(shape[0], height), pl.cdiv(shape[1], width)
-    count = sizes.size * down * across
-    band = _band(_OUTER_BAND_BYTES, height, right.shape[-2] // sizes.shape[-1])
     groups = tiles.outer_groups(left if index is None else index[..., None], right, sizes)
-
-    def tile(refs: Any, number: jax.Array) -> Tile:
-        group = lax.div(number, down * across)
-        number = lax.rem(number, down * across)
-        top = lax.div(number, band * across) * band
-        i, j = _in_band(number, top, lax.min(down - top, band), across)
-        size, first, second = (refs.table[group, field] for field in range(3))
-        steps = jnp.where(size > 0, lax.div(lax.rem(first, STRIPE) + size + (DEPTH - 1), DEPTH), 0)
-        high = lax.min(shape[0] - i * height, height)
-        return Tile(steps, group, i * height, j * width, jnp.int32(0), high, first, second, size)
+    table, tiling = outer_tiling(groups, right.shape[-2] // sizes.shape[-1], shape, width, paired)
 
     def load(refs: Any, tile: Tile, step: jax.Array, stage: Stage) -> None:
         done = step * DEPTH - lax.rem(tile.left, STRIPE)
@@ -179,8 +166,7 @@ def outer_product(
             (done < 0) | (tile.size - done < DEPTH), copy_and_mask, lambda: copy(stage.barrier)
         )
 
-    inputs = {"table": jnp.stack(groups[:3], axis=1)}
-    inputs |= {"tokens": tiles.fold(left, 1), "right": tiles.fold(right, 1)}
+    inputs = {"table": table, "tokens": tiles.fold(left, 1), "right": tiles.fold(right, 1)}
     if index is not None:
         inputs |= gathered(left, index)
     out = jax.ShapeDtypeStruct((sizes.size, *shape[:: -1 if transposed else 1]), dtype)
@@ -188,7 +174,7 @@ def outer_product(
         name="grouped_outer_product_hopper",
         inputs=inputs,
         dtype=left.dtype,
-        tiling=Tiling(shape[1], width, paired, count, lambda _: jnp.int32(count), tile),
+        tiling=tiling,
         load=load,
         epilogue=_storing(out, left.dtype, transposed=transposed),
         a_transposed=True,
@@ -231,6 +217,34 @@ def row_tiling(
     return table, Tiling(
         columns, width, paired, rows.left.size * across, lambda r: r.table[0] * across, tile
     )
+
+
+def outer_tiling(
+    groups: tiles.Groups,
+    usual_rows: int,
+    shape: tuple[int, int],
+    width: int,
+    paired: bool,
+    depth: int = DEPTH,
+) -> tuple[jax.Array, Tiling]:
+    """The input `table`, and tiles that cover each group's matrix. A step takes `depth` rows."""
+    height = HEIGHT * (1 + paired)
+    down, across = pl.cdiv(shape[0], height), pl.cdiv(shape[1], width)
+    count = groups.size.size * down * across
+    band = _band(_OUTER_BAND_BYTES, height, usual_rows * DEPTH // depth)
+
+    def tile(refs: Any, number: jax.Array) -> Tile:
+        group = lax.div(number, down * across)
+        number = lax.rem(number, down * across)
+        top = lax.div(number, band * across) * band
+        i, j = _in_band(number, top, lax.min(down - top, band), across)
+        size, first, second = (refs.table[group, field] for field in range(3))
+        steps = jnp.where(size > 0, ceil_div(lax.rem(first, STRIPE) + size, depth), 0)
+        high = lax.min(shape[0] - i * height, height)
+        return Tile(steps, group, i * height, j * width, jnp.int32(0), high, first, second, size)
+
+    table = jnp.stack(groups[:3], axis=1)
+    return table, Tiling(shape[1], width, paired, count, lambda _: jnp.int32(count), tile)
 
 
 def gathered(tokens: jax.Array, index: jax.Array) -> dict[str, jax.Array]:

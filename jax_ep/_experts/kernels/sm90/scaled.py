@@ -39,6 +39,16 @@ def wide_dtype(problem: Problem) -> jnp.dtype:
     return problem.epilogue.scratch["buffers"].refs[0].dtype
 
 
+def by_tile(scales: jax.Array, parts: int) -> jax.Array:
+    """[L, blocks, steps] -> [L, tiles, steps, LINE], where a tile's two blocks come first."""
+    count, blocks, steps = scales.shape
+    if parts == 2:
+        pairs = scales.reshape(count, 2, -1, steps).transpose(0, 2, 3, 1)
+    else:
+        pairs = jnp.pad(scales, [(0, 0), (0, blocks % 2), (0, 0)]).reshape(count, -1, 2, steps).mT
+    return jnp.pad(pairs.astype(jnp.float32), [(0, 0)] * 3 + [(0, LINE - 2)])
+
+
 def scratch(problem: Problem, operands: Mapping[str, Any]) -> dict[str, Any]:
     stages, dtype = operands["ring_a"].shape[0], wide_dtype(problem)
     shapes = {"ring_a": (stages, HEIGHT, DEPTH), "ring_b": (stages, 2, HEIGHT, DEPTH)}
