@@ -134,7 +134,8 @@ def allocate(kind, name, sides):
     """A scratch buffer, as each block of a cluster sees it."""
     if hasattr(kind, "num_barriers"):
         shared = hasattr(kind, "collective_axes")
-        arrivals, count = kind.num_arrivals * (sides if shared else 1), np.prod(kind.num_barriers)
+        arrivals = kind.num_arrivals * (sides if shared else 1)
+        count = np.prod(kind.num_barriers, dtype=int)
         rows = [[Barrier(f"{name}[{i}]", arrivals) for i in range(count)] for _ in range(sides)]
         for cluster in zip(*rows, strict=True):
             for barrier in cluster:
