@@ -9,6 +9,8 @@ from jax_ep._common import checks
 
 BLOCK = 128
 E4M3 = jnp.dtype(jnp.float8_e4m3fn)
+# For a block of zeros. Devices flush subnormal numbers, and the inverse must be finite.
+SMALLEST_SCALE = 2.0**-120
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -79,8 +81,7 @@ def quantize(x: jax.Array, power_of_two: bool) -> tuple[jax.Array, jax.Array]:
     blocks = blocks_of(hidden)
     padded = jnp.pad(x.astype(jnp.float32), ((0, 0), (0, blocks * BLOCK - hidden)))
     padded = padded.reshape(tokens, blocks, BLOCK)
-    # The floor keeps the inverse finite for a block of zeros.
-    scales = jnp.maximum(jnp.abs(padded).max(axis=2) * (1 / 448), 2.0**-120)
+    scales = jnp.maximum(jnp.abs(padded).max(axis=2) * (1 / 448), SMALLEST_SCALE)
     finite = jnp.isfinite(padded).all(axis=2)
     if power_of_two:
         bits = (jax.lax.bitcast_convert_type(scales, jnp.int32) + 0x7FFFFF) & ~0x7FFFFF

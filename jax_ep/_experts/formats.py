@@ -9,10 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from jax_ep._common import checks
-from jax_ep._common.quantization import E4M3
+from jax_ep._common.quantization import E4M3, SMALLEST_SCALE
 
 _BYTE = jnp.dtype(jnp.uint8)
-_SMALLEST_SCALE = 2.0**-120  # For a block of zeros. Devices flush subnormal numbers.
 # Halfway between E2M1's magnitudes, which are 0, 0.5, 1, 1.5, 2, 3, 4 and 6.
 _E2M1_STEPS = 0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0
 
@@ -98,18 +97,18 @@ def _factors(scales: jax.Array) -> jax.Array:
 
 
 def _fp8_scales(largest: jax.Array) -> jax.Array:
-    return jnp.maximum(largest / 448, _SMALLEST_SCALE)
+    return jnp.maximum(largest / 448, SMALLEST_SCALE)
 
 
 def _int4_scales(largest: jax.Array) -> jax.Array:
     # Rounded by hand, since XLA may skip a cast to bfloat16 and back.
-    scales = jax.lax.reduce_precision(jnp.maximum(largest / 7.5, _SMALLEST_SCALE), 8, 7)
+    scales = jax.lax.reduce_precision(jnp.maximum(largest / 7.5, SMALLEST_SCALE), 8, 7)
     return scales.astype(jnp.bfloat16)
 
 
 def _mxfp4_scales(largest: jax.Array) -> jax.Array:
     """The least power of two that clips nothing, so 6 = 1.5·2² times it is at least `largest`."""
-    bits = jax.lax.bitcast_convert_type(jnp.maximum(largest, _SMALLEST_SCALE), jnp.uint32)
+    bits = jax.lax.bitcast_convert_type(jnp.maximum(largest, SMALLEST_SCALE), jnp.uint32)
     return jnp.where(jnp.isnan(largest), 255, (bits + 0x3FFFFF >> 23) - 2).astype(_BYTE)
 
 

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 
 from jax_ep._common import quantization
-from jax_ep._common.quantization import BLOCK, E4M3, Quantized
+from jax_ep._common.quantization import BLOCK, E4M3, SMALLEST_SCALE, Quantized
 from jax_ep._experts import activation, formats, select, steps
 from jax_ep._experts.matmul import outer_product, without_tails
 from jax_ep._experts.quantized import QuantizedWeights
@@ -100,7 +100,7 @@ def fp8_weight_gradient(
     first = number - (number - starts) % BLOCK
 
     def largest(x: jax.Array) -> jax.Array:
-        return jnp.maximum(jax.ops.segment_max(x, first, len(x))[first], 2.0**-120)
+        return jnp.maximum(jax.ops.segment_max(x, first, len(x))[first], SMALLEST_SCALE)
 
     def rounded(x: jax.Array, scales: jax.Array) -> jax.Array:
         values = jax.lax.optimization_barrier((x / scales).astype(E4M3))

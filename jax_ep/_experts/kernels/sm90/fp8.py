@@ -95,10 +95,9 @@ def fp8_row_product(
     dtype: jnp.dtype,
 ) -> list[jax.Array]:
     shape = rows.values.shape[:-1]
-    outputs = {"out": _Array((math.prod(shape), matrices[0].values.shape[-2]), dtype)}
-    epilogue = fp8_stores.storing(outputs["out"])
-    problem = _problem("row_product", sizes, rows, None, matrices, bias, epilogue)
-    return _unfolded(run(problem), shape, outputs)
+    out = _Array((math.prod(shape), matrices[0].values.shape[-2]), dtype)
+    problem = _problem("row_product", sizes, rows, None, matrices, bias, fp8_stores.storing(out))
+    return [run(problem)["out"].reshape(*shape, -1)]
 
 
 def fp8_hidden_gradient(

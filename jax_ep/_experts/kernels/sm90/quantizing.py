@@ -1,6 +1,8 @@
 """Rounds matrices to FP8 in one pass. XLA would read them twice, and this runs in every step."""
 
 import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_ep._common.quantization import E4M3
+from jax_ep._common.quantization import E4M3, SMALLEST_SCALE
 from jax_ep._experts.kernels import tiles
 from jax_ep._experts.kernels.sm90 import memory
 from jax_ep._experts.kernels.sm90.problem import BLOCK, Ref
@@ -16,9 +18,30 @@ from jax_ep._experts.kernels.sm90.problem import BLOCK, Ref
 
 def scale_and_inverse(largest: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A block that is not finite gets a scale that makes every product with it NaN."""
-    scale = jnp.maximum(largest * (1 / 448), 2.0**-120) + largest * 0
+    scale = jnp.maximum(largest * (1 / 448), SMALLEST_SCALE) + largest * 0
     root = lax.rsqrt(scale)  # Division would call a subroutine.
     return scale, root * root
+
+
+def for_blocks(
+    name: str,
+    kernel: Callable[..., None],
+    count: int,
+    outputs: Sequence[jax.ShapeDtypeStruct],
+    scratch: Sequence[Any],
+) -> Callable[..., Any]:
+    """Runs `kernel` in one warpgroup for each of `count` places along the axis "block"."""
+    return plgpu.kernel(
+        kernel,
+        out_type=list(outputs),
+        scratch_types=list(scratch),
+        grid=(count,),
+        grid_names=("block",),
+        kernel_name=f"experts_fp8_{name}",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
+        ),
+    )
 
 
 def fp8_matrices(sizes: jax.Array, matrices: jax.Array, *, transposed: bool) -> list[jax.Array]:
@@ -41,26 +64,12 @@ def fp8_matrices(sizes: jax.Array, matrices: jax.Array, *, transposed: bool) -> 
         plgpu.commit_smem()
         plgpu.copy_smem_to_gmem(buffer, values.at[matrix, *box])
         scales[number] = scale
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        memory.await_buffers()
 
-    values, scales = plgpu.kernel(
-        kernel,
-        out_type=[
-            jax.ShapeDtypeStruct(shape, E4M3),
-            jax.ShapeDtypeStruct((math.prod(counts),), jnp.float32),
-        ],
-        scratch_types=[
-            memory.swizzled((BLOCK, BLOCK), source.dtype),
-            memory.swizzled((BLOCK, BLOCK), E4M3),
-            plgpu.Barrier(),
-        ],
-        grid=(math.prod(counts),),
-        grid_names=("block",),
-        kernel_name="experts_fp8_matrices",
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
-        ),
-    )(source)
+    count, square = math.prod(counts), (BLOCK, BLOCK)
+    outputs = jax.ShapeDtypeStruct(shape, E4M3), jax.ShapeDtypeStruct((count,), jnp.float32)
+    scratch = memory.swizzled(square, source.dtype), memory.swizzled(square, E4M3), plgpu.Barrier()
+    values, scales = for_blocks("matrices", kernel, count, outputs, scratch)(source)
     leading = matrices.shape[:-2]
     results = values.reshape(*leading, *shape[1:]), scales.reshape(*leading, *counts[1:])
     return [jnp.broadcast_to(x, (*sizes.shape, *x.shape[-2:])) for x in results]

@@ -12,11 +12,11 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jax_ep._common.quantization import E4M3, Quantized
+from jax_ep._common.quantization import E4M3, SMALLEST_SCALE, Quantized
 from jax_ep._experts.kernels import tiles
 from jax_ep._experts.kernels.sm90 import memory, ptx
 from jax_ep._experts.kernels.sm90.problem import BLOCK, HALF, Ref
-from jax_ep._experts.kernels.sm90.quantizing import scale_and_inverse
+from jax_ep._experts.kernels.sm90.quantizing import for_blocks, scale_and_inverse
 
 _SQUARE = (BLOCK, BLOCK)
 
@@ -65,7 +65,7 @@ def of_rows(runs: Runs, rows: jax.Array, columns: range) -> Quantized:
 def of_tokens(runs: Runs, tokens: Quantized) -> Quantized:
     """Values of [J, H, 128], and scales of [J, H / 128]."""
     at = jnp.asarray(tiles.fold(tokens.scales, 1)).at[runs.tokens]
-    own = at.get(mode="fill", fill_value=2.0**-120, wrap_negative_indices=False).mT
+    own = at.get(mode="fill", fill_value=SMALLEST_SCALE, wrap_negative_indices=False).mT
     scales = own.max(2)
 
     def turn(run: jax.Array, column: jax.Array, first: jax.Array, *refs: Ref) -> None:
@@ -127,14 +127,6 @@ def _each_block(
         first = firsts[run]
         pl.when(first >= 0)(lambda: turn(run, block * BLOCK, first, *refs))
 
-    return plgpu.kernel(
-        kernel,
-        out_type=[jax.ShapeDtypeStruct((count, width, BLOCK), E4M3), *outputs],
-        scratch_types=list(scratch),
-        grid=(count * across,),
-        grid_names=("block",),
-        kernel_name=f"experts_fp8_runs_of_{name}",
-        compiler_params=plgpu.CompilerParams(
-            lowering_semantics=plgpu.LoweringSemantics.Lane, approx_math=True
-        ),
-    )(runs.first, *inputs)
+    values = jax.ShapeDtypeStruct((count, width, BLOCK), E4M3)
+    call = for_blocks(f"runs_of_{name}", kernel, count * across, [values, *outputs], scratch)
+    return call(runs.first, *inputs)
