@@ -67,10 +67,15 @@ EP_DEVICE void with_dtype(DType dtype, F f) {
   }
 }
 
+// The only one that a lean kernel takes.
+using LeanFormat = Format<DType::kBF16, true>;
+
 // Calls f with the Format for rows of this many bytes.
-template <class F>
+template <bool kLean = false, class F>
 EP_DEVICE void with_format(DType dtype, int row_bytes, F f) {
-  if (row_bytes % 16 == 0) {
+  if constexpr (kLean) {
+    f(LeanFormat{});
+  } else if (row_bytes % 16 == 0) {
     with_dtype<true>(dtype, f);
   } else {
     with_dtype<false>(dtype, f);

@@ -92,10 +92,10 @@ struct Payload {
     const auto is_long = [](const Part& part) {
       return !part.per_slot && part.tiling.row % 16 == 0 && part.tiling.tile > kShortRow;
     };
-    return !cast.quantize && !cast.dequantize && std::all_of(parts, parts + count, is_long);
+    return !casts() && std::all_of(parts, parts + count, is_long);
   }
 
-  EP_DEVICE bool casts() const { return cast.quantize || cast.dequantize; }
+  EP_ANYWHERE bool casts() const { return cast.quantize || cast.dequantize; }
 
   // Given the routes, it writes the rank's own rows too, which then need not be served. That does
   // not go with a cast, which works on the stage.
@@ -145,7 +145,7 @@ struct Payload {
     return {stage + parts[0].offset, stage + parts[1].offset, parts[0].stride, parts[1].stride};
   }
 
-  template <bool kWide>
+  template <bool kLean>
   EP_DEVICE static void post_tokens(const Channel& channel, const RequestQueue& queue, int step,
                                     const Part& part, const Routes* routes) {
     const Chunk chunk = queue.chunk(channel, step);
@@ -168,10 +168,10 @@ struct Payload {
       Unit* to = as<Unit>(staged, token * part.stride) + piece.first;
       piece.each([&](int i, int u) { store_staged(to + u, units[i]); });
     };
-    for_each_piece_to_copy<kWide>(channel.team, chunk.tokens.size, columns.size, tiling.row, copy);
+    for_each_piece_to_copy<kLean>(channel.team, chunk.tokens.size, columns.size, tiling.row, copy);
   }
 
-  template <bool kWide>
+  template <bool kLean>
   EP_DEVICE static void serve_tokens(const Channel& channel, const RequestQueue& queue,
                                      const Requests& requests, int step, int jobs,
                                      const Part& part) {
@@ -191,7 +191,7 @@ struct Payload {
         piece.each([&](int i, int u) { store_output(to + u, units[i]); });
       });
     };
-    for_each_piece_to_copy<kWide>(channel.team, jobs, columns.size, part.tiling.row, copy);
+    for_each_piece_to_copy<kLean>(channel.team, jobs, columns.size, part.tiling.row, copy);
   }
 
   // Per-slot values go with a chunk's first tile.

@@ -92,10 +92,10 @@ EP_DEVICE void with_unit(int bytes, F f) {
 }
 
 // Calls f(row, piece, Unit{}) to copy `bytes` of each of `rows` rows that are `row_bytes` long.
-// With kWide, 16 must divide those.
-template <bool kWide = false, class F>
+// With kLean, 16 must divide those.
+template <bool kLean = false, class F>
 EP_DEVICE void for_each_piece_to_copy(Team team, int rows, int bytes, int row_bytes, F f) {
-  if (kWide || (row_bytes % 16 == 0 && bytes > kShortRow)) {
+  if (kLean || (row_bytes % 16 == 0 && bytes > kShortRow)) {
     return for_each_piece<kDepth, kWarpThreads>(
         team, rows, bytes / 16, [&](int row, auto piece) { f(row, piece, Bits128{}); });
   }

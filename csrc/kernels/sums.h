@@ -6,8 +6,6 @@
 
 namespace jax_ep {
 
-// The only one that a lean combine takes.
-using LeanFormat = Format<DType::kBF16, true>;
 // The most bytes of a step's outputs for `sum_few`.
 constexpr int kFewBytes = 8192;
 
@@ -22,7 +20,7 @@ struct alignas(16) Addend {
 template <bool kLean, bool kOutput, class Source, class Target>
 EP_DEVICE void sum_terms(Team team, const Requests& requests, int jobs, DType dtype, int row_bytes,
                          int bytes, bool precise, Source source, Target target) {
-  const auto sum_as = [&]<class Format>(Format) {
+  with_format<kLean>(dtype, row_bytes, [&]<class Format>(Format) {
     using Unit = typename Format::Unit;
     constexpr int kUnits = kTermUnits<Unit>;
     constexpr int kThreads = Format::kCount > 1 ? kWarpThreads : kFewThreads;
@@ -62,12 +60,7 @@ EP_DEVICE void sum_terms(Team team, const Requests& requests, int jobs, DType dt
       each_sum([](int, int, float) { return 0.0f; });
     };
     for_each_term<Unit, kThreads>(team, requests, jobs, bytes / sizeof(Unit), locate, add);
-  };
-  if constexpr (kLean) {
-    sum_as(LeanFormat{});
-  } else {
-    with_format(dtype, row_bytes, sum_as);
-  }
+  });
 }
 
 // The same outputs for a few tokens, where one warp's walk would keep all waiting. A thread takes a

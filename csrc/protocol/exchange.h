@@ -145,9 +145,8 @@ void launch_exchange(const Comm& comm, const Signature& signature, const Op& op,
   launch(Exchange<Op>{comm, signature, op}, comm.local_ranks * comm.layout.blocks(), stream);
 }
 
-// An H100 starts a kernel with only its first 56 KB or so of code at hand, and each jump beyond
-// them stalls it. So an op whose latency matters has a lean build, with the code for common calls
-// alone.
+// A short call of a long kernel spends much of its time on fetching instructions. So an op whose
+// latency matters has a lean build, with the code for common calls alone.
 template <template <bool kLean> class Op, class... Members>
 void launch_either(bool lean, const Comm& comm, const Signature& signature, Stream stream,
                    const Members&... members) {

@@ -108,6 +108,9 @@ class Fused:
             own = {name: span for name, span in columns.items() if name in wanted}
             return dict(zip(own, of_matrices(tokens(), d_hidden, own.values(), False), strict=True))
 
+        def d_matrix(name: str) -> jax.Array:
+            return d_first()[name]
+
         def d_weights() -> jax.Array:
             if "b_out" not in params:
                 return dots
@@ -143,9 +146,7 @@ class Fused:
             "lora_in_b": lambda: cut("lora_in_b", run.rows_outer(d_hidden, low_in).mT, 1),
             "rows": d_rows,
             "lora_in_a": lambda: cut("lora_in_a", run.outer(tokens(), d_low_in), 2),
-            "w_in": lambda: d_first()["w_in"],
-            "w_gate": lambda: d_first()["w_gate"],
-            "w_up": lambda: d_first()["w_up"],
+            **{name: functools.partial(d_matrix, name) for name in columns},
         }
         found = {}
         for name in filter(wanted.__contains__, gradients):
