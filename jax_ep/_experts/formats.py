@@ -37,9 +37,13 @@ class Format:
 
     def encode(self, w: jax.Array) -> tuple[jax.Array, jax.Array]:
         blocks = self._blocks(w.astype(jnp.float32))
-        largest = jnp.where(jnp.isfinite(blocks), jnp.abs(blocks), jnp.inf).max((-3, -1))
+        # As an integer, NaN is above infinity. A mask of each value would be a pass of its own.
+        bits = jax.lax.bitcast_convert_type(jnp.abs(blocks), jnp.int32).max(-1).max(-2)
+        largest = jax.lax.bitcast_convert_type(bits, jnp.float32)
         scales = self.to_scales(jnp.where(largest < jnp.inf, largest, jnp.nan))
-        codes = self.to_codes(_matrices(jnp.nan_to_num(blocks / _factors(scales)), w.shape))
+        factors = _factors(scales)
+        scaled = jnp.where(jnp.isnan(factors), 0, blocks / factors)
+        codes = self.to_codes(_matrices(scaled, w.shape))
         if self.per_byte == 2:
             pairs = codes.reshape(*codes.shape[:-1], codes.shape[-1] // 2, 2)
             codes = pairs[..., 0] | pairs[..., 1] << 4

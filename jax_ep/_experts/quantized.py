@@ -47,7 +47,8 @@ class QuantizedWeights:
         """Rounds to the nearest value. A block with a NaN or an infinity becomes all NaN.
 
         A weight moves by at most 1/28 of its block's largest magnitude in `"fp8"`, 1/5 in `"mxfp4"`
-        and 1/14 in `"int4"`. The 4-bit formats need A to be a multiple of 32.
+        and 1/14 in `"int4"`. The 4-bit formats need A to be a multiple of 32. On a GPU, large
+        weights compile sooner outside `jit`.
         """
         w, kind = jnp.asarray(w), formats.named(format)
         if w.dtype not in checks.ROW_DTYPES:
@@ -57,8 +58,12 @@ class QuantizedWeights:
             )
         _check_axis(axis, w.ndim)
         kind.check_length(w.shape[axis])
-        held = _quantize(w, kind, axis)
-        if isinstance(w, jax.core.Tracer) or not isinstance(own := w.sharding, NamedSharding):
+        w = jax.lax.stop_gradient(w)  # Within a jit, this makes a tracer of a constant too.
+        traced = isinstance(w, jax.core.Tracer)
+        # On a GPU, XLA would tune its kernels for many seconds on a large layer, to run them once.
+        options = None if traced else {"xla_gpu_autotune_level": 0}
+        held = jax.jit(_quantize, static_argnums=(1, 2), compiler_options=options)(w, kind, axis)
+        if traced or not isinstance(own := w.sharding, NamedSharding):
             return held
         specs = held._specs(axes.padded(own.spec, w.ndim), own.mesh)
         return jax.device_put(held, jax.tree.map(lambda spec: own.update(spec=spec), specs))
@@ -179,14 +184,13 @@ def _check_axis(axis: Any, ndim: int) -> None:
         )
 
 
-@functools.partial(jax.jit, static_argnums=(1, 2))
 def _quantize(w: jax.Array, kind: formats.Format, axis: int) -> QuantizedWeights:
     def encode(w: jax.Array) -> QuantizedWeights:
         return QuantizedWeights(*kind.encode(jnp.moveaxis(w, axis, -1)), kind.name, axis)
 
     typed = jax.typeof(w).sharding
     specs = QuantizedWeights._outline(w.shape, kind.name, axis)._specs(typed.spec, typed.mesh)
-    return _typed(encode, specs, jax.lax.stop_gradient(w))
+    return _typed(encode, specs, w)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3, 4))

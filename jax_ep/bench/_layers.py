@@ -205,7 +205,6 @@ def _normal(seed: jax.Array, shape: tuple[int, ...], dtype: Any, scale: jax.Arra
     return (jax.random.normal(jax.random.key(seed), shape) * scale).astype(dtype)
 
 
-@jax.jit
 def in_fp8(params: Any) -> Any:
     """The parameters of a layer whose experts are stored in FP8."""
     experts = dict(params["experts"])

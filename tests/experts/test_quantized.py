@@ -40,6 +40,16 @@ def test_quantising_keeps_its_bound_and_a_fault_stays_in_its_block(format, bound
             assert np.isnan(back[at]).all()
 
 
+@pytest.mark.parametrize("format", FORMATS)
+def test_conversions_agree_outside_a_jit_and_inside_one_that_closes_over_them(format):
+    w = jnp.asarray(np.random.default_rng(0).normal(size=(2, 32, 8)), jnp.float32)
+    quantized = QuantizedWeights.quantize(w, format)
+    inside, back = jax.jit(lambda: (QuantizedWeights.quantize(w, format), quantized.dequantize()))()
+    mapped = jax.vmap(QuantizedWeights.dequantize)(quantized)
+    for found in inside.dequantize(), back, mapped:
+        np.testing.assert_allclose(found, floats(quantized), rtol=1e-6)
+
+
 @pytest.mark.once
 def test_mxfp4_rounds_ties_to_even():
     w = np.arange(-32, 32, dtype=np.float32).clip(-24, 24).reshape(64, 1) / 4
