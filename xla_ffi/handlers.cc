@@ -40,7 +40,7 @@ DispatchCall take_arrays(Frame& frame, int others) {
   cast.quantize = frame.flag("quantize");
   cast.dequantize = frame.flag("dequantize");
   cast.powers_of_two = frame.flag("power_of_two");
-  if (cast.quantize || cast.dequantize) {
+  if (cast.any()) {
     const Buffer from = frame.operand(), to = frame.result();
     cast.dtype = (cast.quantize ? from : to).dtype();
     cast.from = from.payload();

@@ -60,6 +60,8 @@ struct Cast {
   bool quantize, dequantize;
   DType dtype;
   bool powers_of_two;
+
+  EP_ANYWHERE bool any() const { return quantize || dequantize; }
 };
 
 struct DispatchCall {

@@ -17,12 +17,12 @@ struct Dispatch : OneWay {
   }
 
   EP_DEVICE bool post(const Channel& channel, Shared& requests, int step) const {
-    payload.post(channel, queue, step, payload.casts() ? nullptr : &routes);
+    payload.post(channel, queue, step, payload.cast.any() ? nullptr : &routes);
     return queue.post(channel, requests, step, true, routes, nullptr);
   }
 
   EP_DEVICE void serve(const Channel& channel, Shared& requests, int step, int) const {
-    queue.serve(channel, requests, step, {.own = payload.casts()},
+    queue.serve(channel, requests, step, {.own = payload.cast.any()},
                 [&](int jobs) { payload.serve(channel, queue, requests, step, jobs); });
   }
 

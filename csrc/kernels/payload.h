@@ -36,7 +36,7 @@ struct Payload {
       for (int p = 0; p < count; ++p) {
         const Array& array = call.arrays[p];
         // Values and scales are cut at the same columns, so that 16 bytes of scales go together.
-        const bool fp8 = cast.quantize || cast.dequantize;
+        const bool fp8 = cast.any();
         Tiling tiling = Tiling::of(array.width * bytes_of(array.dtype), tiles,
                                    fp8 && p == 0 ? 4 * kScaleBlock : 16);
         if (fp8 && p == 1 && tiles > 1) tiling.tile = parts[0].tiling.tile / kScaleBlock * 4;
@@ -77,7 +77,7 @@ struct Payload {
     const Cast& cast = call.cast;
     options |= (cast.quantize ? kQuantize : 0u) | (cast.dequantize ? kDequantize : 0u) |
                (cast.powers_of_two ? kPowersOfTwo : 0u);
-    const DType dtype = cast.quantize || cast.dequantize ? cast.dtype : call.arrays[0].dtype;
+    const DType dtype = cast.any() ? cast.dtype : call.arrays[0].dtype;
     Signature s = signature_of(Op::kDispatch, shape, call.arrays[0].width, dtype, options);
     for (int p = 0; p < call.count; ++p) {
       const Array& array = call.arrays[p];
@@ -92,10 +92,8 @@ struct Payload {
     const auto is_long = [](const Part& part) {
       return !part.per_slot && part.tiling.row % 16 == 0 && part.tiling.tile > kShortRow;
     };
-    return !casts() && std::all_of(parts, parts + count, is_long);
+    return !cast.any() && std::all_of(parts, parts + count, is_long);
   }
-
-  EP_ANYWHERE bool casts() const { return cast.quantize || cast.dequantize; }
 
   // Given the routes, it writes the rank's own rows too, which then need not be served. That does
   // not go with a cast, which works on the stage.
