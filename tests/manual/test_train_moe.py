@@ -150,9 +150,7 @@ def test_a_cut_off_save_names_the_array(saves):
     shutil.rmtree(saves / f"step_{STEPS // 2}")
     file = max(saves.glob("*/arrays/**/d/*"), key=lambda path: path.stat().st_size)
     file.write_bytes(file.read_bytes()[:100])
-    with examples.start("train_moe.py", *SHORT, *SAVING, cwd=saves.parent) as process:
-        _, err = process.communicate(timeout=300)
-    assert process.returncode == 1
+    err = examples.refused("train_moe.py", *SHORT, *SAVING, cwd=saves.parent)
     assert re.search(r"cut off .*Error reading .* from step 0", err), err
     assert "pybind" not in err and "Traceback" not in err
 
@@ -231,8 +229,6 @@ def test_bad_input(tmp_path, here, argument, message):
 
 
 def test_an_error_is_one_message(tmp_path):
-    with examples.start("train_moe.py", "--backend=cuda", cwd=tmp_path) as process:
-        _, err = process.communicate(timeout=300)
-    assert process.returncode == 1
+    err = examples.refused("train_moe.py", "--backend=cuda", cwd=tmp_path)
     assert "--backend cuda: " in err and "Traceback" not in err
     assert "--checkpoint_every" not in err

@@ -28,13 +28,23 @@ def start(script, *flags, cwd=None, processes=None):
     return subprocess.Popen(command, cwd=cwd, env=env, stdout=pipe, stderr=pipe, encoding="utf-8")
 
 
-def run(script, *flags, **options):
-    """Returns stdout and stderr of a run that must succeed."""
-    with start(script, *flags, **options) as process:
+def _finish(process, status, timeout):
+    with process:
         try:
-            out, err = process.communicate(timeout=500)
+            out, err = process.communicate(timeout=timeout)
         finally:
             process.terminate()
-    assert process.returncode == 0, out + err
+    assert process.returncode == status, out + err
+    return out, err
+
+
+def run(script, *flags, **options):
+    """Returns stdout and stderr of a run that must succeed."""
+    out, err = _finish(start(script, *flags, **options), 0, timeout=500)
     assert "Warning" not in out + err
     return out, err
+
+
+def refused(script, *flags, **options):
+    """Returns stderr of a run that must fail."""
+    return _finish(start(script, *flags, **options), 1, timeout=300)[1]
